@@ -1,0 +1,51 @@
+"""Shrinks TensorFlow models to a budget by learning which channels they can lose."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from morphtools.errors import BudgetError, MorphtoolsError
+
+if TYPE_CHECKING:
+    from morphtools import tpu_util
+    from morphtools.channels.structure import Structure
+    from morphtools.graph.loading import load
+    from morphtools.pruning.prune import prune
+    from morphtools.pruning.result import Result
+    from morphtools.regularizers.regularizer import Regularizer
+    from morphtools.training.shrink import shrink
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "BudgetError",
+    "MorphtoolsError",
+    "Regularizer",
+    "Result",
+    "Structure",
+    "load",
+    "prune",
+    "shrink",
+    "tpu_util",
+]
+
+# Loaded on first use, so that `morphtools --help` does not wait for TensorFlow.
+_HOMES = {
+    "Regularizer": "regularizers.regularizer",
+    "Result": "pruning.result",
+    "Structure": "channels.structure",
+    "load": "graph.loading",
+    "prune": "pruning.prune",
+    "shrink": "training.shrink",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name == "tpu_util":
+        return importlib.import_module("morphtools.tpu_util")
+    if name in _HOMES:
+        return getattr(importlib.import_module(f"morphtools.{_HOMES[name]}"), name)
+    raise AttributeError(f"module 'morphtools' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

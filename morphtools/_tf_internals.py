@@ -1,0 +1,55 @@
+"""Every private TensorFlow name that the core relies on. Each has a test."""
+
+from typing import Any
+
+import tensorflow as tf
+from tensorflow.python.ops import resource_variable_ops
+
+CALL_OPS = frozenset({"PartitionedCall", "StatefulPartitionedCall"})
+_FUNCTION_ATTRS = {
+    **dict.fromkeys(CALL_OPS, ("f",)),
+    **dict.fromkeys(["Case", "StatelessCase"], ("branches",)),
+    **dict.fromkeys(["If", "StatelessIf"], ("then_branch", "else_branch")),
+    **dict.fromkeys(["While", "StatelessWhile"], ("body",)),
+}
+
+
+def function_graph(graph: tf.Graph, name: str) -> tf.Graph | None:
+    """Returns the body of the function that `graph` knows as `name`, if it has one in Python."""
+    while graph is not None:
+        function = graph._get_function(name)
+        if function is not None:
+            return function.graph
+        graph = getattr(graph, "outer_graph", None)
+    return None
+
+
+def function_bodies(op: tf.Operation) -> list[tf.Graph]:
+    """Returns the bodies of the functions that a call, loop or cond runs."""
+    functions = []
+    for name in _FUNCTION_ATTRS.get(op.type, ()):
+        functions += tf.nest.flatten(op.get_attr(name))
+    bodies = [function_graph(op.graph, function.name) for function in functions]
+    return [body for body in bodies if body is not None]
+
+
+def owner_of_handle(handle: tf.Tensor) -> tf.Variable | None:
+    """Returns the variable that created `handle`, if it is still alive."""
+    reference = getattr(handle, "_parent_trackable", None)
+    owner = reference() if reference else None
+    return owner if isinstance(owner, tf.Variable) else None
+
+
+def whole_variable(variable: tf.Variable) -> tf.Variable:
+    """Returns the distributed variable that a per-replica or packed copy belongs to."""
+    if isinstance(variable, tf.distribute.DistributedValues):
+        return variable
+    copy = getattr(variable, "_distributed_variables", [variable])[0]
+    reference = getattr(copy.handle, "_distributed_container", None)
+    container = reference() if reference else None
+    return variable if container is None else container
+
+
+def plain_variable(initial_value: tf.Tensor, **options: Any) -> tf.Variable:
+    """Creates a resource variable that no variable scope, strategy or `tf.function` intercepts."""
+    return resource_variable_ops.ResourceVariable(initial_value, **options)

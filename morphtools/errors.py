@@ -1,0 +1,62 @@
+"""The errors that a user can cause, and helpers for their messages."""
+
+import difflib
+import numbers
+from collections.abc import Iterable, Mapping
+from typing import TypeVar
+
+T = TypeVar("T")
+
+
+class MorphtoolsError(ValueError):
+    """A model, argument or file that morphtools cannot work with. The message says why."""
+
+
+class BudgetError(MorphtoolsError):
+    """A budget below the lowest cost that the model can reach.
+
+    Attributes:
+        budget: The cost that was asked for, as an absolute number.
+        lowest: The lowest cost possible.
+    """
+
+    def __init__(self, message: str, budget: float = 0, lowest: float = 0) -> None:
+        super().__init__(message)
+        self.budget = budget
+        self.lowest = lowest
+
+
+def suggestion(word: object, choices: Iterable[str]) -> str:
+    """Returns a sentence that offers the nearest of `choices`, or else lists them."""
+    choices = sorted(choices)
+    nearest = difflib.get_close_matches(str(word), choices, n=1)
+    if nearest:
+        return f"Did you mean {nearest[0]!r}?"
+    return f"Expected one of: {abridge(choices, 20)}."
+
+
+def abridge(names: Iterable[str], most: int = 3) -> str:
+    """Joins names with commas, and counts those past the first `most`."""
+    names = list(names)
+    rest = f" and {len(names) - most} more" if len(names) > most else ""
+    return ", ".join(names[:most]) + rest
+
+
+def look_up(argument: str, name: str, table: Mapping[str, T]) -> T:
+    """Returns `table[name]`, or raises an error that offers the nearest name."""
+    if not isinstance(name, str) or name not in table:
+        raise MorphtoolsError(f"Unknown {argument} {name!r}. {suggestion(name, table)}")
+    return table[name]
+
+
+def check_count(argument: str, value: object) -> None:
+    """Raises unless `value` is a whole number of at least 1."""
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < 1:
+        raise MorphtoolsError(f"{argument} must be a whole number of at least 1, found {value!r}.")
+
+
+def check_amount(argument: str, value: object) -> None:
+    """Raises unless `value` is a finite number that is not negative."""
+    is_number = isinstance(value, numbers.Real) and not isinstance(value, bool)
+    if not is_number or not 0 <= float(value) < float("inf"):  # type: ignore[arg-type]
+        raise MorphtoolsError(f"{argument} must be a number of at least 0, found {value!r}.")

@@ -1,0 +1,8 @@
+"""Test files share a process under pytest, so the CPU is split before any of them runs."""
+
+from tests import devices  # noqa: F401
+
+
+def pytest_collection_modifyitems(items):
+    # tf.test.TestCase has a method of this name, which is not a test.
+    items[:] = [item for item in items if item.name != "test_session"]

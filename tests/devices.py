@@ -1,0 +1,31 @@
+"""Two logical CPUs, and strategies over them. Import this before TensorFlow runs anything."""
+
+import numpy as np
+import tensorflow as tf
+
+tf.config.set_logical_device_configuration(
+    tf.config.list_physical_devices("CPU")[0], [tf.config.LogicalDeviceConfiguration()] * 2
+)
+CPUS = [f"/job:localhost/replica:0/task:0/device:CPU:{i}" for i in range(2)]
+
+
+def mirrored_strategy():
+    return tf.distribute.MirroredStrategy(CPUS)
+
+
+class _TwoCoreResolver(tf.distribute.cluster_resolver.TPUClusterResolver):
+    """Reports two TPU cores. With the name "local" a resolver makes no network call."""
+
+    def get_tpu_system_metadata(self):
+        names = [cpu.replace("CPU", "TPU") for cpu in CPUS]
+        devices = [tf.config.LogicalDevice(name, "TPU") for name in names]
+        return tf.tpu.experimental.TPUSystemMetadata(
+            num_cores=2, num_hosts=1, num_of_cores_per_host=2, topology=None, devices=devices
+        )
+
+
+def tracing_tpu_strategy():
+    """A real TPUStrategy with its variables on the CPUs. It can trace a step, not run it."""
+    strategy = tf.distribute.TPUStrategy(_TwoCoreResolver("local"))
+    strategy.extended._tpu_devices = np.array([[cpu] for cpu in CPUS], object)
+    return strategy
