@@ -1,11 +1,15 @@
 """Every private TensorFlow name that the core relies on. Each has a test."""
 
+import gc
+import weakref
 from typing import Any
 
 import tensorflow as tf
+from tensorflow.python.distribute import packed_distributed_variable
 from tensorflow.python.ops import resource_variable_ops
 
 CALL_OPS = frozenset({"PartitionedCall", "StatefulPartitionedCall"})
+_PACKED_OWNER = "_morphtools_owner"
 _FUNCTION_ATTRS = {
     **dict.fromkeys(CALL_OPS, ("f",)),
     **dict.fromkeys(["Case", "StatelessCase"], ("branches",)),
@@ -35,9 +39,19 @@ def function_bodies(op: tf.Operation) -> list[tf.Graph]:
 
 def owner_of_handle(handle: tf.Tensor) -> tf.Variable | None:
     """Returns the variable that created `handle`, if it is still alive."""
-    reference = getattr(handle, "_parent_trackable", None)
+    if getattr(handle, "is_packed", False) and not hasattr(handle, _PACKED_OWNER):
+        _link_packed_handles()
+    reference = getattr(handle, _PACKED_OWNER, None) or getattr(handle, "_parent_trackable", None)
     owner = reference() if reference else None
     return owner if isinstance(owner, tf.Variable) else None
+
+
+def _link_packed_handles() -> None:
+    # TPUStrategy packs the replicas' handles into one, which nothing links to its variable, and
+    # which no graph lists. One pass over the heap links them all.
+    for candidate in gc.get_objects():
+        if type(candidate) is packed_distributed_variable.PackedDistributedVariable:
+            setattr(candidate.packed_handle, _PACKED_OWNER, weakref.ref(candidate))
 
 
 def whole_variable(variable: tf.Variable) -> tf.Variable:

@@ -1,6 +1,10 @@
-"""Test files share a process under pytest, so the CPU is split before any of them runs."""
+from absl import flags
 
+# Test files share a process under pytest, so the CPU is split before any of them runs.
 from tests import devices  # noqa: F401
+
+# absltest.main would parse the flags that create_tempdir reads.
+flags.FLAGS.mark_as_parsed()
 
 
 def pytest_collection_modifyitems(items):

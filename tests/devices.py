@@ -1,5 +1,7 @@
 """Two logical CPUs, and strategies over them. Import this before TensorFlow runs anything."""
 
+import functools
+
 import numpy as np
 import tensorflow as tf
 
@@ -9,7 +11,9 @@ tf.config.set_logical_device_configuration(
 CPUS = [f"/job:localhost/replica:0/task:0/device:CPU:{i}" for i in range(2)]
 
 
+@functools.cache
 def mirrored_strategy():
+    # One for the whole process, since the collective keys of two would clash.
     return tf.distribute.MirroredStrategy(CPUS)
 
 

@@ -342,7 +342,7 @@ class WriteToVariableTest(parameterized.TestCase, tf.test.TestCase):
             copies.append(tpu_util.write_to_variable(tf.random.uniform([3])))
             return copies[0]
 
-        with v1_graph(control_flow_v2), tf1.Session() as session:
+        with v1_graph(control_flow_v2):
             tpu_loop(step)
             with tpu_util.run_on_cpu():
                 mirror = tpu_util.read_from_variable(copies[0])

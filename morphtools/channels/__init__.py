@@ -1,0 +1,1 @@
+"""Works out which channels of which tensors must be kept or removed together."""

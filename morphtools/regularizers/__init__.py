@@ -1,0 +1,1 @@
+"""Channel scores, and the regularizer that weighs them by cost."""
