@@ -1,0 +1,1 @@
+"""Trains a model down to a budget."""

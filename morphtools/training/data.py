@@ -1,0 +1,120 @@
+"""Turns the data that `shrink` is given into batches, and checks them against the model."""
+
+import dataclasses
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from morphtools.errors import MorphtoolsError
+from morphtools.graph import keras_internals
+
+
+@dataclasses.dataclass(frozen=True)
+class TrainingData:
+    """Batches of (x, y) or (x, y, sample_weight), and how many of them make an epoch."""
+
+    dataset: tf.data.Dataset
+    steps_per_epoch: int
+
+
+def for_training(data: Any, batch_size: int, steps_per_epoch: int | None) -> TrainingData:
+    """Arrays are shuffled and batched. A dataset is used as it is."""
+    if isinstance(data, tf.data.Dataset):
+        dataset = _checked(data, "train")
+    else:
+        examples = _from_arrays(data, "train")
+        count = len(examples)
+        # Whole batches keep shapes static. The shuffle leaves out other examples each epoch.
+        dataset = examples.shuffle(count).batch(min(batch_size, count), drop_remainder=True)
+    return TrainingData(dataset.prefetch(1), steps_per_epoch or _count_batches(dataset))
+
+
+def for_validation(data: Any, batch_size: int) -> tf.data.Dataset:
+    """Returns every example once, in batches."""
+    if not isinstance(data, tf.data.Dataset):
+        return _from_arrays(data, "validation_data").batch(batch_size)
+    if data.cardinality() == tf.data.INFINITE_CARDINALITY:
+        raise MorphtoolsError("validation_data repeats forever. Leave out repeat(), or add take().")
+    return _checked(data, "validation_data")
+
+
+def first_batch(dataset: tf.data.Dataset, argument: str) -> tuple[Any, Any, Any]:
+    """Returns the x, y and sample weight of one batch."""
+    for batch in dataset.take(1):
+        return keras.utils.unpack_x_y_sample_weight(batch)
+    raise MorphtoolsError(f"{argument} holds no examples.")
+
+
+def example_shapes(model: keras.Model, x: Any, argument: str) -> list[tuple[int, ...]]:
+    """Returns the shape of one example for each model input, once it is known that they fit."""
+    structure = keras_internals.input_structure(model)
+    inputs = keras.tree.flatten(structure)
+    if isinstance(x, dict):
+        names = sorted(structure) if isinstance(structure, dict) else [i.name for i in inputs]
+        if not set(names) <= set(x):
+            raise MorphtoolsError(f"The model takes inputs {names}, but {argument} has {list(x)}.")
+        x = [x[name] for name in names]
+    shapes = [tuple(each.shape) for each in keras.tree.flatten(x)]
+    if len(shapes) != len(inputs):
+        raise MorphtoolsError(
+            f"The model takes {len(inputs)} inputs, but x in {argument} holds {len(shapes)}."
+        )
+    for index, (tensor, shape) in enumerate(zip(inputs, shapes, strict=True)):
+        expected = tf.TensorShape([None, *tensor.shape[1:]])
+        if expected.is_compatible_with(shape):
+            continue
+        if expected[1:].is_compatible_with(shape):
+            advice = "A tf.data.Dataset must be batched: call its batch method."
+        elif expected[-1] == 1 and expected[:-1].is_compatible_with(shape):
+            shapes[index] = (*shape, 1)  # Keras adds a missing last axis of size 1 by itself.
+            continue
+        else:
+            advice = "Reshape or resize the data to fit."
+        raise MorphtoolsError(
+            f"The model's input {tensor.name!r} takes batches of shape {expected}, but "
+            f"{argument} gives {shape}. {advice}"
+        )
+    return [shape[1:] for shape in shapes]
+
+
+def _checked(dataset: tf.data.Dataset, argument: str) -> tf.data.Dataset:
+    spec = dataset.element_spec
+    if not isinstance(spec, tuple) or len(spec) not in (2, 3):
+        raise MorphtoolsError(
+            f"{argument} must yield (x, y) or (x, y, sample_weight), found {spec}."
+        )
+    return dataset
+
+
+def _from_arrays(data: Any, argument: str) -> tf.data.Dataset:
+    if not isinstance(data, tuple | list) or len(data) not in (2, 3):
+        raise MorphtoolsError(
+            f"{argument} must be a batched tf.data.Dataset, or arrays (x, y) or "
+            f"(x, y, sample_weight). Found {type(data).__name__}."
+        )
+    parts = tuple(_to_arrays(part) for part in data)
+    lengths = [len(array) if array.ndim else 0 for array in keras.tree.flatten(parts)]
+    if len(set(lengths)) > 1:
+        raise MorphtoolsError(f"The arrays of {argument} must be equally long, found {lengths}.")
+    if not lengths[0]:
+        raise MorphtoolsError(f"{argument} holds no examples.")
+    return tf.data.Dataset.from_tensor_slices(parts)
+
+
+def _to_arrays(part: Any) -> Any:
+    if isinstance(part, dict):
+        return {key: _to_arrays(value) for key, value in part.items()}
+    # As in Keras, a list of arrays is several inputs or outputs.
+    if isinstance(part, list | tuple) and part and all(getattr(each, "shape", ()) for each in part):
+        return tuple(_to_arrays(each) for each in part)
+    array = np.asarray(part)
+    return array.astype(keras.config.floatx()) if array.dtype == np.float64 else array
+
+
+def _count_batches(dataset: tf.data.Dataset) -> int:
+    count = int(dataset.cardinality())
+    if count == tf.data.INFINITE_CARDINALITY:
+        raise MorphtoolsError("train repeats forever. Pass steps_per_epoch, or leave out repeat().")
+    return count if count >= 0 else int(dataset.reduce(0, lambda total, _: total + 1))

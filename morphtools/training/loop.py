@@ -1,0 +1,99 @@
+"""Training and evaluation steps of a compiled model, run through its distribution strategy."""
+
+from collections.abc import Callable
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from morphtools.graph import keras_internals
+
+
+class Loop:
+    """The steps of one model.
+
+    Args:
+        model: A compiled model.
+        batch: One batch of the data, to size the metrics by.
+        penalty: Gives a scalar to minimize along with the loss. It is left out of the logs.
+        after_update: Runs once after each training step, across replicas.
+    """
+
+    def __init__(
+        self,
+        model: keras.Model,
+        batch: Any,
+        penalty: Callable[[], tf.Tensor] | None = None,
+        after_update: Callable[[], None] | None = None,
+    ) -> None:
+        self.model = model
+        self._penalty = penalty
+        self._strategy = model.distribute_strategy
+        with self._strategy.scope():
+            self._loss = keras.metrics.Mean()
+            # A distributed step cannot make variables while it is traced.
+            keras_internals.build_training_state(model, batch)
+        self.train_step = self._distributed(self._train, after_update)
+        self._test_step = self._distributed(self._test)
+        self.forward_step = self._distributed(self._forward)
+
+    def logs(self) -> dict[str, float]:
+        """Returns the loss and the metrics, as means since the last reset."""
+        results = {**self.model.get_metrics_result(), "loss": self._loss.result()}
+        scalars = {name: value for name, value in results.items() if not tf.rank(value)}
+        return {"loss": 0.0} | {name: float(value) for name, value in scalars.items()}
+
+    def reset(self) -> None:
+        """Starts the means anew."""
+        self._loss.reset_state()
+        self.model.reset_metrics()
+
+    def evaluate(self, dataset: tf.data.Dataset) -> dict[str, float]:
+        """Returns the loss and the metrics over a whole dataset."""
+        self.reset()
+        for batch in self._strategy.experimental_distribute_dataset(dataset):
+            self._test_step(batch)
+        logs = self.logs()
+        self.reset()
+        return logs
+
+    def _distributed(
+        self, step: Callable[[Any], None], afterwards: Callable[[], None] | None = None
+    ) -> Callable[[Any], None]:
+        def run_step(batch: Any) -> None:
+            self._strategy.run(step, args=(batch,))
+            if afterwards is not None:
+                afterwards()
+
+        if self.model.run_eagerly:
+            return run_step
+        jit_compile = self.model.jit_compile
+        return tf.function(
+            run_step, autograph=False, jit_compile=jit_compile, reduce_retracing=True
+        )
+
+    def _train(self, batch: Any) -> None:
+        weights, optimizer = self.model.trainable_weights, self.model.optimizer
+        with tf.GradientTape() as tape:
+            loss = self._measure(batch, training=True)
+            if self._penalty is not None:
+                # Gradients are summed over replicas, and each replica computes the whole penalty.
+                loss += tf.cast(tf.nn.scale_regularization_loss(self._penalty()), loss.dtype)
+            loss = optimizer.scale_loss(loss)
+        optimizer.apply_gradients(zip(tape.gradient(loss, weights), weights, strict=True))
+
+    def _test(self, batch: Any) -> None:
+        self._measure(batch, training=False)
+
+    def _forward(self, batch: Any) -> None:
+        self.model(keras.utils.unpack_x_y_sample_weight(batch)[0], training=True)
+
+    def _measure(self, batch: Any, training: bool) -> tf.Tensor:
+        x, y, sample_weight = keras.utils.unpack_x_y_sample_weight(batch)
+        predictions = self.model(x, training=training)
+        loss = self.model.compute_loss(x, y, predictions, sample_weight, training=training)
+        self.model.compute_metrics(x, y, predictions, sample_weight)
+        # Keras has divided the loss by the number of replicas.
+        examples = tf.shape(keras.tree.flatten(x)[0])[0]
+        self._loss.update_state(loss * self._strategy.num_replicas_in_sync, examples)
+        return loss

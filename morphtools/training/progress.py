@@ -1,0 +1,44 @@
+"""Shows how a run is going: a bar on a terminal, and otherwise one line for each epoch."""
+
+from collections.abc import Mapping
+from types import TracebackType
+
+from rich import progress
+from rich.console import Console
+
+
+class Progress:
+    """Writes to standard error, unless `verbose` is false. Use it as a context manager."""
+
+    def __init__(self, epochs: int, steps_per_epoch: int, verbose: bool) -> None:
+        self._epochs, self._steps_per_epoch, self._verbose = epochs, steps_per_epoch, verbose
+        self._console = Console(stderr=True, highlight=False)
+        self._has_bar = self._console.is_terminal or self._console.is_jupyter
+        self._bar = progress.Progress(
+            progress.BarColumn(bar_width=None),
+            progress.TimeRemainingColumn(compact=True, elapsed_when_finished=True),
+            progress.TextColumn("{task.description}", markup=False),
+            console=self._console,
+            disable=not (verbose and self._has_bar),
+        )
+        self._task = self._bar.add_task("", total=epochs * steps_per_epoch)
+
+    def __enter__(self) -> "Progress":
+        if not self._bar.disable:
+            self._bar.start()
+        return self
+
+    def __exit__(
+        self, kind: type | None, error: BaseException | None, traceback: TracebackType | None
+    ) -> None:
+        if not self._bar.disable:
+            self._bar.stop()
+
+    def update(self, steps: int, logs: Mapping[str, float], note: str = "") -> None:
+        """Shows the logs as they are after `steps` steps, followed by `note`."""
+        epoch, rest = divmod(steps, self._steps_per_epoch)
+        figures = [f"{name} {value:.3f}" for name, value in logs.items()]
+        text = "  ".join([f"epoch {epoch + bool(rest)}/{self._epochs}", *figures, note]).rstrip()
+        self._bar.update(self._task, completed=steps, description=text)
+        if self._verbose and not self._has_bar and not rest:
+            self._console.print(text, markup=False, soft_wrap=True)

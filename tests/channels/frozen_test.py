@@ -1,0 +1,114 @@
+import keras
+import numpy as np
+import tensorflow as tf
+from absl.testing import parameterized
+from keras import layers, ops
+
+import morphtools as mt
+from tests import catalogue
+
+
+class Scale(layers.Layer):
+    """A custom layer that keeps a width in its config."""
+
+    def __init__(self, width, **options):
+        super().__init__(**options)
+        self.width = width
+        self.factors = self.add_weight((width,), "random_normal")
+
+    def call(self, x):
+        return x * self.factors
+
+
+class Watcher(layers.Layer):
+    """Leaves no op in an inference graph."""
+
+    def call(self, x, training=False):
+        return x * np.arange(6) if training else x
+
+
+class OwnConv(layers.Conv2D):
+    pass
+
+
+def around(middle):
+    @catalogue.keras_model((4, 4, 3))
+    def build(x):
+        x = middle(catalogue.conv(catalogue.conv(x, 9, "free"), 6, "held"))
+        return catalogue.head(catalogue.conv(x, 5))
+
+    return catalogue.randomize(build())
+
+
+class FrozenTest(parameterized.TestCase, tf.test.TestCase):
+    @parameterized.named_parameters(
+        ("custom_layer", lambda x: Scale(6, name="s")(x), r"'s' \(Scale\)"),
+        ("layer_without_ops", lambda x: Watcher()(x), "Watcher"),
+        ("subclass_of_a_stock_layer", lambda x: OwnConv(4, 1)(x), "OwnConv"),
+        ("lambda", lambda x: layers.Lambda(lambda t: tf.nn.relu(t))(x), "Lambda"),
+        ("layer_norm", lambda x: layers.LayerNormalization()(x), "LayerNormalization"),
+        ("no_rule", lambda x: ops.cumsum(x, -1), "Cumsum op .* has no rule"),
+        ("softmax", lambda x: layers.Softmax()(x), "normalizes across"),
+        ("mean", lambda x: ops.mean(x, -1, keepdims=True), "reduces across"),
+        ("slice", lambda x: x[..., :4], "slices"),
+        ("reversal", lambda x: x[..., ::-1], "slices"),
+        ("pad", lambda x: ops.pad(x, [[0, 0]] * 3 + [[1, 0]]), "pads"),
+        ("tile", lambda x: ops.tile(x, [1, 1, 1, 2]), "repeats"),
+        ("reshape", lambda x: layers.Reshape((4, 3, 8))(x), "mixes"),
+        ("moved_to_height", lambda x: layers.Permute((3, 1, 2))(x), "not treat them as channels"),
+        ("constant", lambda x: layers.Rescaling([1, 2, 3, 4, 5, 6])(x), "fixed-size tensor"),
+        ("noise_shape", lambda x: layers.Dropout(0.1, (None, 1, 1, 6))(x), "noise_shape"),
+    )
+    def test_is_frozen_and_named_while_the_rest_shrinks(self, middle, reason):
+        model = around(middle)
+        for name in ("free_bn", "held_bn"):
+            catalogue.kill(model.get_layer(name), [0, 2])
+        result = mt.prune(model)
+        self.assertEqual((result.structure["free"], result.structure["held"]), (7, 6))
+        (held,) = [each for each in result.frozen if "held" in each.layers]
+        self.assertRegex(held.reason, reason)
+        x = catalogue.inputs_for(model)
+        self.assertAllClose(result.model(x), model(x), atol=1e-5)
+
+    @parameterized.parameters(
+        ("input_shortcut", ("outer",), "tied to the model's input"),
+        ("bare_shortcut", ("main", "shortcut"), "read by 'logits' on a path with no gamma"),
+        ("chain", ("logits",), "part of the model's output"),
+    )
+    def test_reasons(self, name, names, reason):
+        frozen = mt.Regularizer(catalogue.build(name)).frozen[0]
+        self.assertEqual((frozen.layers, frozen.reason), (names, reason))
+
+    def test_cost_share(self):
+        model = around(layers.Softmax())
+        at_stake = 2 * 9 * 16 * (9 * 6 + 6 * 5)
+        share = mt.Regularizer(model).frozen[0].cost_share
+        self.assertAllClose(share, at_stake / catalogue.count_flops(model))
+
+
+class CountingTest(tf.test.TestCase):
+    def sequence_model(self, layer):
+        x = steps = keras.Input((5, 3))
+        x = layers.Dense(8)(catalogue.norm(layers.Dense(6)(x)))
+        return keras.Model(steps, layer(x))
+
+    def test_attention_is_counted(self):
+        model = self.sequence_model(lambda x: layers.MultiHeadAttention(2, 3)(x, x))
+        dense, projections, attention = 5 * (3 * 6 + 6 * 8), 4 * 5 * 8 * 6, 2 * 2 * 5 * 5 * 3
+        self.assertEqual(mt.Regularizer(model).cost(), 2 * (dense + projections + attention))
+
+    def test_a_loop_that_cannot_be_counted_is_named(self):
+        model = self.sequence_model(layers.LSTM(4, name="memory"))
+        with self.assertWarnsRegex(UserWarning, "FLOPs of memory are not counted"):
+            self.assertEqual(mt.Regularizer(model).cost(), 2 * 5 * (3 * 6 + 6 * 8))
+
+    def test_cost_is_for_one_example_at_a_fixed_batch_size(self):
+        body = [layers.Dense(6), layers.BatchNormalization(), layers.Dense(2)]
+        model = keras.Sequential([keras.Input((5, 3), batch_size=7), *body])
+        result = mt.prune(model, budget=0.5)
+        self.assertEqual(result.cost_before, 2 * 5 * (3 * 6 + 6 * 2))
+        self.assertEqual(result.model.input_shape, (7, 5, 3))
+
+
+if __name__ == "__main__":
+    tf.test.main()
