@@ -1,0 +1,6 @@
+"""Lets `python -m morphtools` stand for the command."""
+
+from morphtools.cli.main import run
+
+if __name__ == "__main__":
+    run()

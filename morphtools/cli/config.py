@@ -1,0 +1,148 @@
+"""The run config: what `morphtools shrink` is told to do."""
+
+import dataclasses
+import fractions
+import pathlib
+import re
+from typing import Annotated, Any
+
+import pydantic
+
+from morphtools.cli.yaml_file import read_settings
+from morphtools.errors import MorphtoolsError, suggestion
+
+VERSION = 1
+
+_SUFFIXES = {"%": "1/100", "k": "1e3", "m": "1e6", "g": "1e9", "b": "1e9", "t": "1e12"}
+_FUNCTION = re.compile(r"(?P<module>[^\W\d]\w*(\.[^\W\d]\w*)*):(?P<name>[^\W\d]\w*)")
+
+
+@dataclasses.dataclass(frozen=True)
+class Function:
+    """A `module:function` of the user's, and a folder in which to look for the module first."""
+
+    module: str
+    name: str
+    folder: pathlib.Path
+
+    def __str__(self) -> str:
+        return f"{self.module}:{self.name}"
+
+
+def _number(value: Any) -> Any:
+    """Reads 0.25, 25%, 1/4, 3e8 and 300M."""
+    if not isinstance(value, str):
+        return value
+    text = value.strip().lower()
+    if "," in text:
+        raise ValueError(
+            f"{value} has a comma. Write {value.replace(',', '.', 1)} for a decimal point, "
+            f"or {value.replace(',', '')} for thousands"
+        )
+    scale = _SUFFIXES.get(text[-1:])
+    numerator, slash, denominator = (text[:-1] if scale else text).partition("/")
+    try:
+        # Through float first, which bounds the exponent that Fraction has to expand.
+        number = fractions.Fraction(repr(float(numerator))) * fractions.Fraction(scale or 1)
+        return float(number / fractions.Fraction(repr(float(denominator))) if slash else number)
+    except (ValueError, ArithmeticError):
+        raise ValueError(f"expected a number such as 0.25, 25% or 300M, found {value!r}") from None
+
+
+def _budget(value: Any) -> Any:
+    number = _number(value)
+    if isinstance(value, str) and value.strip().endswith("%") and number > 1:
+        raise ValueError(f"a share of the cost can be at most 100%, found {value}")
+    return number
+
+
+def _keyword(value: Any) -> Any:
+    return value.strip().lower() if isinstance(value, str) else value
+
+
+def _listed(value: Any) -> Any:
+    return [value] if isinstance(value, str) else value
+
+
+def _path(value: Any, info: pydantic.ValidationInfo) -> pathlib.Path:
+    if not isinstance(value, str | pathlib.Path):
+        raise ValueError(f"expected a path, found {value!r}")
+    return _folder(info) / pathlib.Path(value).expanduser()
+
+
+def _source(value: Any, info: pydantic.ValidationInfo) -> Function | pathlib.Path:
+    match = _FUNCTION.fullmatch(value) if isinstance(value, str) else None
+    if match:
+        return Function(match["module"], match["name"], _folder(info))
+    path = _path(value, info)
+    if not path.exists():
+        raise ValueError(f"expected a path or module:function, but {path} does not exist")
+    return path
+
+
+def _folder(info: pydantic.ValidationInfo) -> pathlib.Path:
+    return info.context["folder"] if info.context else pathlib.Path()
+
+
+Source = Annotated[Function | pathlib.Path, pydantic.PlainValidator(_source)]
+Keyword = Annotated[str, pydantic.BeforeValidator(_keyword)]
+Number = Annotated[float, pydantic.BeforeValidator(_number)]
+Positive = Annotated[Number, pydantic.Field(gt=0)]
+Count = Annotated[int, pydantic.Field(ge=1), pydantic.BeforeValidator(_number)]
+
+
+class RunConfig(pydantic.BaseModel):
+    """Every key of a run config. docs/command.md explains them."""
+
+    model_config = pydantic.ConfigDict(extra="forbid", frozen=True)
+
+    version: Count = VERSION
+    model: Source
+    data: Source
+    budget: Annotated[float, pydantic.Field(gt=0), pydantic.BeforeValidator(_budget)]
+    out: Annotated[pathlib.Path, pydantic.PlainValidator(_path)]
+    epochs: Count = 3
+    batch_size: Count = 64
+    steps_per_epoch: Count | None = None
+    learning_rate: Positive | None = None
+    round_to: Count = 1
+    cost: Keyword = "flops"
+    score: Keyword = "gamma"
+    loss: Keyword | None = None
+    from_logits: bool | None = None
+    metrics: Annotated[list[Keyword] | None, pydantic.BeforeValidator(_listed)] = None
+    rescale: Positive = 1.0
+    validation_split: Annotated[Number, pydantic.Field(ge=0, lt=1)] = 0.0
+    seed: Annotated[int, pydantic.Field(ge=0, lt=2**31)] = 0
+
+    @pydantic.field_validator("version")
+    @classmethod
+    def _known_version(cls, version: int) -> int:
+        if version > VERSION:
+            raise ValueError(f"this morphtools reads up to {VERSION}, found {version}. Upgrade it")
+        return version
+
+
+def read_config(path: pathlib.Path) -> RunConfig:
+    """Reads and checks a run config. Paths in it are relative to the file.
+
+    Raises:
+        MorphtoolsError: Lists every key that is wrong.
+    """
+    settings = {"out": f"runs/{path.stem}"} | read_settings(path)
+    try:
+        return RunConfig.model_validate(settings, context={"folder": path.parent})
+    except pydantic.ValidationError as error:
+        problems = "".join(f"\n  {_describe(problem)}" for problem in error.errors())
+        raise MorphtoolsError(f"{path} is not a valid run config:{problems}") from error
+
+
+def _describe(problem: Any) -> str:
+    key = problem["loc"][0]
+    if problem["type"] == "extra_forbidden":
+        return f"{key}: unknown key. {suggestion(key, RunConfig.model_fields)}"
+    if problem["type"] == "missing":
+        return f"{key}: this key is required."
+    if problem["type"] == "value_error":
+        return f"{key}: {problem['ctx']['error']}."
+    return f"{key}: {problem['msg']}, found {problem['input']!r}."

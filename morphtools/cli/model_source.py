@@ -1,0 +1,91 @@
+"""Gets the compiled model that a run config names."""
+
+from typing import Any
+
+import keras
+
+from morphtools.cli import functions
+from morphtools.cli.config import Function, RunConfig
+from morphtools.errors import MorphtoolsError, look_up
+from morphtools.graph import keras_adapter, keras_internals
+from morphtools.graph.loading import load
+
+
+def load_model(config: RunConfig) -> keras.Model:
+    """Loads or builds the model. The config's loss and metrics replace the model's own."""
+    model = (
+        functions.call(config.model) if isinstance(config.model, Function) else load(config.model)
+    )
+    keras_adapter.check_model(model)
+    own = keras_internals.compile_arguments(model) if model.compiled else {"optimizer": "adam"}
+    changes: dict[str, Any] = {}
+    if config.loss is not None:
+        changes["loss"] = _loss(config.loss, config.from_logits, model)
+    elif config.from_logits is not None:
+        raise MorphtoolsError("The run config sets from_logits, which needs a loss key beside it.")
+    elif own.get("loss") is None:
+        raise MorphtoolsError(
+            f"The model {config.model} is not compiled with a loss. Compile it, or add a line "
+            "such as `loss: sparse_categorical_crossentropy` to the run config."
+        )
+    if config.metrics is not None:
+        changes["metrics"] = [_metric(name) for name in config.metrics]
+    elif not model.compiled and "crossentropy" in (config.loss or ""):
+        changes["metrics"] = ["accuracy"]
+    if changes and len(model.outputs) > 1:
+        raise MorphtoolsError(
+            "The run config's loss and metrics keys suit a model with one output, and this one "
+            f"has {len(model.outputs)}. Compile the model itself."
+        )
+    if changes:
+        model.compile(**own | changes)
+    return model
+
+
+def _by_name(module: Any) -> dict[str, Any]:
+    """Returns the module's classes under their snake-case names, with or without underscores."""
+    classes = {name: value for name, value in vars(module).items() if isinstance(value, type)}
+    found = {name.lower(): value for name, value in classes.items()}
+    for name in vars(module):
+        if name.islower() and name.replace("_", "") in found:
+            found[name] = found[name.replace("_", "")]
+    return found
+
+
+def _loss(name: str, from_logits: bool | None, model: keras.Model) -> keras.Loss:
+    losses = _by_name(keras.losses)
+    losses |= {"mse": losses["mean_squared_error"], "mae": losses["mean_absolute_error"]}
+    kind = look_up("loss", name, {key: value for key, value in losses.items() if key != "loss"})
+    if "crossentropy" not in name:
+        return kind()
+    if from_logits is None:
+        from_logits = _gives_logits(model)
+    return kind(from_logits=from_logits)
+
+
+def _gives_logits(model: keras.Model) -> bool:
+    last = model.layers[-1]
+    activation = getattr(last, "activation", None)
+    if isinstance(last, keras.layers.Softmax) or activation in (
+        keras.activations.softmax,
+        keras.activations.sigmoid,
+    ):
+        return False
+    if activation is keras.activations.linear and hasattr(last, "kernel"):
+        return True
+    raise MorphtoolsError(
+        f"The model ends in {last.name!r} ({type(last).__name__}), which does not show whether it "
+        "gives logits or probabilities. Add `from_logits: true` or `false` to the run config."
+    )
+
+
+def _metric(name: str) -> Any:
+    if name in ("accuracy", "mae", "mse"):
+        return name  # Keras picks the kind of accuracy that suits the labels.
+    metrics = _by_name(keras.metrics)
+    try:
+        return look_up("metric", name, metrics)()
+    except TypeError as error:
+        raise MorphtoolsError(
+            f"The metric {name!r} needs arguments. Compile the model itself with it."
+        ) from error
