@@ -6,9 +6,11 @@ from typing import TYPE_CHECKING, Any
 from morphtools.errors import BudgetError, MorphtoolsError
 
 if TYPE_CHECKING:
-    from morphtools import tpu_util
+    from morphtools import extend, tpu_util
     from morphtools.channels.structure import Structure
+    from morphtools.graph.gates import Gate, gate
     from morphtools.graph.loading import load
+    from morphtools.pruning.gating import add_gates
     from morphtools.pruning.prune import prune
     from morphtools.pruning.result import Result
     from morphtools.regularizers.regularizer import Regularizer
@@ -18,10 +20,14 @@ __version__ = "0.1.0"
 
 __all__ = [
     "BudgetError",
+    "Gate",
     "MorphtoolsError",
     "Regularizer",
     "Result",
     "Structure",
+    "add_gates",
+    "extend",
+    "gate",
     "load",
     "prune",
     "shrink",
@@ -30,9 +36,12 @@ __all__ = [
 
 # Loaded on first use, so that `morphtools --help` does not wait for TensorFlow.
 _HOMES = {
+    "Gate": "graph.gates",
     "Regularizer": "regularizers.regularizer",
     "Result": "pruning.result",
     "Structure": "channels.structure",
+    "add_gates": "pruning.gating",
+    "gate": "graph.gates",
     "load": "graph.loading",
     "prune": "pruning.prune",
     "shrink": "training.shrink",
@@ -40,8 +49,8 @@ _HOMES = {
 
 
 def __getattr__(name: str) -> Any:
-    if name == "tpu_util":
-        return importlib.import_module("morphtools.tpu_util")
+    if name in ("extend", "tpu_util"):
+        return importlib.import_module(f"morphtools.{name}")
     if name in _HOMES:
         return getattr(importlib.import_module(f"morphtools.{_HOMES[name]}"), name)
     raise AttributeError(f"module 'morphtools' has no attribute {name!r}")

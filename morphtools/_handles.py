@@ -9,6 +9,7 @@ from morphtools import _tf_internals
 # Ops whose outputs are their first input, moved into or around control flow.
 _FORWARDING_OPS = frozenset({"Enter", "Identity", "Switch"})
 _CAPTURES = "_morphtools_captures"
+_REFERENCES = "_morphtools_reference_variables"
 
 
 def handle_behind(tensor: tf.Tensor) -> tf.Tensor | None:
@@ -28,6 +29,23 @@ def variable_of(handle: tf.Tensor, graph: tf.Graph) -> tf.Variable | None:
         # Variables rebuilt from a MetaGraph or passed as arguments leave no link on the handle.
         owner = next((copy for copy in _known_copies(graph) if copy.handle is handle), None)
     return None if owner is None else _tf_internals.whole_variable(owner)
+
+
+def reference_variable(tensor: tf.Tensor) -> tf.Variable | tf.Tensor:
+    """Returns the variable of a VariableV2 op's output, or that tensor if none is on record."""
+    index = getattr(tensor.graph, _REFERENCES, {})
+    if tensor.op not in index:
+        keys = tf.compat.v1.GraphKeys.GLOBAL_VARIABLES, tf.compat.v1.GraphKeys.LOCAL_VARIABLES
+        index = {each.op: each for key in keys for each in tensor.graph.get_collection(key)}
+        setattr(tensor.graph, _REFERENCES, index)
+    return index.get(tensor.op, tensor)
+
+
+def v1_graph_of(variable: tf.Variable | tf.Tensor) -> tf.Graph | None:
+    """Returns the graph whose sessions hold a variable's value, or None if it is eager."""
+    tensor = variable if tf.is_symbolic_tensor(variable) else getattr(variable, "handle", None)
+    # A reference variable has no handle.
+    return variable.graph if tensor is None or tf.is_symbolic_tensor(tensor) else None
 
 
 def enclosing_graphs(graph: tf.Graph) -> Iterator[tf.Graph]:
@@ -81,12 +99,12 @@ def _step_back(tensor: tf.Tensor, calls: list[tf.Operation]) -> tf.Tensor | None
     if kind != "Placeholder":
         return None
     if not calls:
-        return _captured(tensor)
+        return captured(tensor)
     position = next((i for i, each in enumerate(op.graph.inputs) if each is tensor), None)
     return None if position is None else calls.pop().inputs[position]
 
 
-def _captured(placeholder: tf.Tensor) -> tf.Tensor | None:
+def captured(placeholder: tf.Tensor) -> tf.Tensor | None:
     """Returns the outer tensor that a function's placeholder stands for."""
     graph = placeholder.graph
     if not graph.building_function:

@@ -67,3 +67,8 @@ def whole_variable(variable: tf.Variable) -> tf.Variable:
 def plain_variable(initial_value: tf.Tensor, **options: Any) -> tf.Variable:
     """Creates a resource variable that no variable scope, strategy or `tf.function` intercepts."""
     return resource_variable_ops.ResourceVariable(initial_value, **options)
+
+
+def control_flow_context(graph: tf.Graph) -> object:
+    """Returns the v1 loop, cond or TPU computation that is being built, or None."""
+    return graph._get_control_flow_context()

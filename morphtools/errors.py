@@ -42,6 +42,11 @@ def abridge(names: Iterable[str], most: int = 3) -> str:
     return ", ".join(names[:most]) + rest
 
 
+def amount(cost: float) -> str:
+    """Formats a cost, which may be billions of FLOPs or a fraction of a nanosecond."""
+    return f"{cost:,.0f}" if cost >= 1000 else f"{cost:.4g}"
+
+
 def look_up(argument: str, name: str, table: Mapping[str, T]) -> T:
     """Returns `table[name]`, or raises an error that offers the nearest name."""
     if not isinstance(name, str) or name not in table:

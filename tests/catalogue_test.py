@@ -10,9 +10,11 @@ from absl.testing import parameterized
 
 import morphtools as mt
 from morphtools.channels import rules
-from morphtools.graph import keras_adapter
+from morphtools.graph import adapters, keras_adapter
 from tests import catalogue
+from tests.graph import graph_kinds
 
+BUILT_IN_RULES = set(rules.RULES)  # Before any test registers its own.
 EVERY_MODEL = [(name, name) for name in catalogue.MODELS]
 
 
@@ -84,10 +86,43 @@ class CatalogueTest(parameterized.TestCase, tf.test.TestCase):
         expected = 2 * (catalogue.count_flops(model) - float(none_alive.cost())) - slope_at_zero
         self.assertAllClose(regularizer.term(), expected, rtol=1e-6)
 
+    @parameterized.named_parameters(EVERY_MODEL)
+    def test_other_costs_predict_the_pruned_model(self, name):
+        model = catalogue.build(name)
+        result = mt.prune(model, 0.7, cost="params", score="group_lasso")
+        kernels = [w for w in result.model.weights if "kernel" in w.name]
+        self.assertEqual(result.cost_after, sum(np.prod(w.shape) for w in kernels))
+        self.assertLessEqual(result.cost_after, 0.7 * result.cost_before)
+
+        result = mt.prune(model, 0.8, cost="latency", score="group_lasso", hardware="P4")
+        recounted = mt.Regularizer(result.model, "group_lasso", "latency", 0.0, hardware="P4")
+        self.assertAllClose(recounted.cost(), result.cost_after, rtol=1e-5)
+        self.assertLessEqual(result.cost_after, 0.8 * result.cost_before)
+
+    # Keras hands an explicit training=True on to all later layers, so there gates stay random.
+    @parameterized.named_parameters(case for case in EVERY_MODEL if case[0] != "always_training")
+    def test_gates_go_in_and_fold_away(self, name):
+        gated = mt.add_gates(catalogue.build(name))
+        rng = np.random.default_rng(0)
+        for layer in catalogue.all_layers(gated):
+            if isinstance(layer, mt.Gate) and layer.logits.shape[0] > 1:
+                logits = rng.uniform(0.1, 3, layer.logits.shape)
+                logits[[*range(1, len(logits), 3), rng.integers(1, len(logits))]] = -1
+                layer.logits.assign(logits)
+        x = catalogue.inputs_for(gated)
+
+        result = mt.prune(gated, score="gate")
+
+        self.assertAllClose(infer(result.model, x), infer(gated, x), rtol=1e-5, atol=1e-5)
+        self.assertLess(result.cost_after, result.cost_before)
+        self.assertEqual(mt.Regularizer(gated, "gate").cost(), catalogue.count_flops(result.model))
+        self.assertNotIn("morphtools", json.dumps(result.model.get_config(), default=str))
+
     def test_every_rule_has_a_model(self):
         graphs = [keras_adapter.trace(build()) for build in catalogue.MODELS.values()]
+        graphs += [adapters.flatten(build()) for build in graph_kinds.GRAPH_ONLY_MODELS.values()]
         seen = {node.type for graph in graphs for node in graph.nodes}
-        self.assertEmpty(set(rules.RULES) - seen)
+        self.assertEmpty(BUILT_IN_RULES - seen)
 
 
 if __name__ == "__main__":

@@ -18,6 +18,7 @@ class PackageTest(absltest.TestCase):
         names = (
             "BudgetError MorphtoolsError Regularizer Result Structure load prune shrink tpu_util"
         )
+        names += " Gate add_gates extend gate"
         self.assertCountEqual(mt.__all__, names.split())
         for name in mt.__all__:
             self.assertEndsWith(getattr(mt, name).__name__, name)
@@ -48,7 +49,7 @@ class PackageTest(absltest.TestCase):
                 runpy.run_path(self.create_tempfile(content=code).full_path)
 
     def test_every_config_key_is_documented(self):
-        documented = re.findall(r"^\| `(\w+)`", (ROOT / "docs/command.md").read_text(), re.M)
+        documented = re.findall(r"(?:^\||,) `(\w+)`", (ROOT / "docs/command.md").read_text(), re.M)
         self.assertContainsSubset(RunConfig.model_fields, documented)
 
 

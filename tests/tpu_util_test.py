@@ -1,4 +1,3 @@
-import contextlib
 import gc
 import threading
 import weakref
@@ -9,25 +8,15 @@ import tensorflow as tf
 import tf_keras
 import tf_slim as slim
 from absl.testing import parameterized
-from tensorflow.python.tpu import training_loop
 
 import morphtools.v1  # noqa: F401
 from morphtools import tpu_util
 from tests import devices
+from tests.v1_graphs import tpu_loop, v1_graph
 
 tf1 = tf.compat.v1
 convert = tpu_util.maybe_convert_to_variable
 CONTROL_FLOWS = (("control_flow_v1", False), ("control_flow_v2", True))
-
-
-@contextlib.contextmanager
-def v1_graph(control_flow_v2=True):
-    (tf1.enable_control_flow_v2 if control_flow_v2 else tf1.disable_control_flow_v2)()
-    try:
-        with tf.Graph().as_default() as graph:
-            yield graph
-    finally:
-        tf1.enable_control_flow_v2()
 
 
 def slim_gamma(use_resource=True):
@@ -49,13 +38,6 @@ def slim_gamma(use_resource=True):
 def global_variable(name):
     (variable,) = [v for v in tf1.global_variables() if v.op.name == name]
     return variable
-
-
-def tpu_loop(step):
-    def body(total):
-        return total + tf.reduce_sum(tf.cast(step(), tf.float32))
-
-    return tf1.tpu.rewrite(lambda: training_loop.repeat(2, body, [0.0]))
 
 
 def variables_read(graph):

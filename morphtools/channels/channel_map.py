@@ -6,6 +6,7 @@ interchangeable as far as cost goes, so a cost needs only the number kept in eac
 """
 
 import dataclasses
+from collections.abc import Sequence
 
 import numpy as np
 from scipy import sparse
@@ -13,6 +14,7 @@ from scipy.sparse import csgraph
 
 from morphtools.channels import rules
 from morphtools.channels.tracker import Axes, Tracker, blame
+from morphtools.errors import MorphtoolsError
 from morphtools.graph.flat import FlatGraph, Node, Value, Weight
 
 
@@ -91,6 +93,9 @@ def map_channels(graph: FlatGraph) -> ChannelMap:
             if value in pinned:
                 tracker.fixed_by[value] = pinned[value]
 
+    for values in graph.ties:
+        _tie_by_request(tracker, values)
+
     # A pin is a better explanation than any op inside the pinned layer, so pins go first.
     tracker.freezes[:0] = [
         (ids, pin.reason)
@@ -117,10 +122,21 @@ def _apply_rule(tracker: Tracker, node: Node) -> None:
     if cause is not None:
         tracker.fixed_by.update(dict.fromkeys(node.outputs, cause))
     if node.type in rules.ELASTIC_SOURCES or (
-        node.type in rules.ELEMENTWISE
+        rule is rules.elementwise
         and all(value in tracker.elastic or value.shape == () for value in node.inputs)
     ):
         tracker.elastic.add(node.outputs[0])
+
+
+def _tie_by_request(tracker: Tracker, values: Sequence[Value]) -> None:
+    found = [ids for value in values for ids in tracker.of(value).values()]
+    if len(found) != len(values) or len({len(ids) for ids in found}) != 1:
+        widths = {v.node.layer: [len(ids) for ids in tracker.of(v).values()] for v in values}
+        raise MorphtoolsError(
+            f"Layers that are tied must each have one channel axis, of one width. Found {widths}."
+        )
+    for ids in found[1:]:
+        tracker.tie(found[0], ids)
 
 
 def _resolve(tracker: Tracker, weights: dict[Weight, Axes]) -> ChannelMap:
@@ -185,6 +201,8 @@ def _pieces(ids: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     Returns:
         Each stretch's first channel, the channel past its last, and its repeat.
     """
+    if (ids[1:] - ids[:-1] == 1).all():  # Nearly every axis, so worth a short cut.
+        return ids[:1], ids[-1:] + 1, np.ones(1, int)
     changes = np.flatnonzero(np.concatenate([[True], ids[1:] != ids[:-1], [True]]))
     channels, repeats = ids[changes[:-1]], np.diff(changes)
     breaks = (np.diff(channels) != 1) | (np.diff(repeats) != 0)

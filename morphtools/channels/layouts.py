@@ -2,16 +2,7 @@
 
 import dataclasses
 
-from morphtools.graph.flat import Node, Value
-
-OPS = (
-    "Conv2D",
-    "Conv2DBackpropInput",
-    "Conv3D",
-    "Conv3DBackpropInputV2",
-    "DepthwiseConv2dNative",
-    "MatMul",
-)
+from morphtools.graph.flat import Node, Value, Weight, weight_behind
 
 
 @dataclasses.dataclass(frozen=True)
@@ -28,9 +19,20 @@ class Layout:
     is_depthwise: bool = False
     is_transposed: bool = False
 
+    def stored(self, kernel_axis: int) -> tuple[Weight, int] | None:
+        """Returns the weight behind the kernel, if any, and where it has this channel axis."""
+        weight = weight_behind(self.kernel)
+        if (
+            weight is None
+            or self.kernel.shape is None
+            or weight.shape[-2:] != self.kernel.shape[-2:]
+        ):
+            return None
+        return weight, kernel_axis - len(self.kernel.shape) + len(weight.shape)
+
 
 def layout_of(node: Node) -> Layout:
-    """Returns the layout of a node whose type is in `OPS`."""
+    """Returns the layout of a node whose type is in `KERNEL_OPS`."""
     output = node.outputs[0]
     if node.type == "MatMul":
         data, kernel = node.inputs

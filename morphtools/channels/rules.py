@@ -11,7 +11,7 @@ import numpy as np
 
 from morphtools.channels import layouts, reshaping
 from morphtools.channels.tracker import Axes, Tracker, blame
-from morphtools.graph.flat import Node, Shape, Value
+from morphtools.graph.flat import FUSED_NORM_OPS, KERNEL_OPS, Node, Shape, Value
 
 Rule = Callable[[Tracker, Node], Axes]
 RULES: dict[str, Rule] = {}
@@ -23,8 +23,8 @@ ELASTIC_SOURCES = frozenset({"Fill", "RandomStandardNormal", "RandomUniform"}) |
 
 _UNARY = "Abs Cast Elu Erf Erfc Exp LeakyRelu Neg Relu Relu6 Rsqrt Selu Sigmoid Softplus Softsign"
 _UNARY += " Sqrt Square StopGradient Tanh"
-_BROADCASTING = "AddV2 Greater GreaterEqual Maximum Minimum Mul Pow RealDiv SelectV2"
-_BROADCASTING += " Sub"
+_BROADCASTING = "Add AddN AddV2 Greater GreaterEqual Maximum Minimum Mul Pow RealDiv SelectV2"
+_BROADCASTING += " SquaredDifference Sub"
 ELEMENTWISE = (*_UNARY.split(), *_BROADCASTING.split())
 
 
@@ -60,8 +60,9 @@ def _freeze_inputs(tracker: Tracker, node: Node) -> Axes:
     return {}
 
 
-@rule(*ELEMENTWISE)
-def _elementwise(tracker: Tracker, node: Node) -> Axes:
+@rule(*ELEMENTWISE, "Merge", "Gate")
+def elementwise(tracker: Tracker, node: Node) -> Axes:
+    """The rule for ops that treat each position by itself, with broadcasting."""
     if len(node.inputs) == 1:
         return tracker.of(node.inputs[0])
     shape = _shape(node.outputs[0])
@@ -78,6 +79,21 @@ def _elementwise(tracker: Tracker, node: Node) -> Axes:
     return axes
 
 
+@rule("Shape")
+def _reads_no_values(tracker: Tracker, node: Node) -> Axes:
+    return {}
+
+
+@rule(*FUSED_NORM_OPS)
+def _batch_norm(tracker: Tracker, node: Node) -> Axes:
+    data, *parameters = node.inputs
+    axis = layouts.channel_axis(node, len(_shape(data)))
+    tracker.freeze_axes(node, data, "normalizes across them", spare=[axis])
+    # A parameter that the layer lacks is a constant, which a narrower layer would make narrower.
+    places = [(each, 0) for each in parameters if tracker.of(each)]
+    return _on(axis, tracker.unify(node, [(data, axis), *places]))
+
+
 @rule("BiasAdd")
 def _bias_add(tracker: Tracker, node: Node) -> Axes:
     data, bias = node.inputs
@@ -85,7 +101,7 @@ def _bias_add(tracker: Tracker, node: Node) -> Axes:
     return tracker.of(data) | _on(axis, tracker.unify(node, [(data, axis), (bias, 0)]))
 
 
-@rule(*layouts.OPS)
+@rule(*KERNEL_OPS)
 def _multiply_by_kernel(tracker: Tracker, node: Node) -> Axes:
     at = layouts.layout_of(node)
     action = "does not treat them as channels"
@@ -133,7 +149,7 @@ def _pool(tracker: Tracker, node: Node) -> Axes:
     return _all_but(tracker, node, pooled, "pools across them")
 
 
-@rule("ResizeBilinear")
+@rule("ResizeBilinear", "ResizeNearestNeighbor")
 def _resize(tracker: Tracker, node: Node) -> Axes:
     return _all_but(tracker, node, {1, 2}, "resizes along them")
 

@@ -1,6 +1,38 @@
-"""The widths that a model's layers keep."""
+"""The widths that a model's layers keep, and the file that stores them."""
 
+import os
 from collections.abc import Mapping, Sequence
+from typing import Annotated, Any, Literal
+
+import numpy as np
+import pydantic
+
+from morphtools import _files
+from morphtools.channels.channel_map import Axis, ChannelMap
+from morphtools.errors import MorphtoolsError, suggestion
+
+FORMAT = "morphtools.structure"
+
+_Count = Annotated[int, pydantic.Field(ge=0, strict=True)]
+
+
+class _Layer(pydantic.BaseModel, extra="forbid"):
+    width: _Count
+    original_width: _Count
+    kept: list[_Count]
+
+    @pydantic.model_validator(mode="after")
+    def _agree(self) -> "_Layer":
+        inside = {index for index in self.kept if index < self.original_width}
+        if not len(inside) == len(self.kept) == self.width:
+            raise ValueError("kept must hold `width` different indices below original_width")
+        return self
+
+
+class _File(pydantic.BaseModel, extra="forbid"):
+    format: Literal["morphtools.structure"]
+    version: Literal[1]
+    layers: dict[str, _Layer]
 
 
 class Structure(dict[str, int]):
@@ -15,5 +47,89 @@ class Structure(dict[str, int]):
 
     def __init__(self, kept: Mapping[str, Sequence[int]], original: Mapping[str, int]) -> None:
         super().__init__({name: len(indices) for name, indices in kept.items()})
-        self.kept = {name: tuple(indices) for name, indices in kept.items()}
+        self.kept = {name: tuple(sorted(indices)) for name, indices in kept.items()}
         self.original = dict(original)
+
+    @classmethod
+    def from_mask(cls, layers: Mapping[str, Axis | int], keep: np.ndarray) -> "Structure":
+        """Returns what layers with these output channels keep of a mask over all channels."""
+        masks = {
+            name: keep[width.ids] if isinstance(width, Axis) else np.ones(width, bool)
+            for name, width in layers.items()
+        }
+        return cls(
+            kept={name: np.flatnonzero(mask).tolist() for name, mask in masks.items()},
+            original={name: len(mask) for name, mask in masks.items()},
+        )
+
+    @classmethod
+    def load(cls, path: str | os.PathLike[str]) -> "Structure":
+        """Reads a structure file."""
+        return cls.decode(_files.read_json(path), os.fspath(path))
+
+    @classmethod
+    def decode(cls, content: Any, origin: str) -> "Structure":
+        """Checks the content of a structure file that came from `origin`."""
+        if isinstance(content, dict) and all(type(each) is int for each in content.values()):
+            raise MorphtoolsError(
+                f"{origin} holds widths only, and does not say which channels were kept. Expected "
+                "a file written by Structure.save."
+            )
+        try:
+            layers = _File.model_validate(content).layers
+        except pydantic.ValidationError as error:
+            problem = error.errors()[0]
+            place = ".".join(map(str, problem["loc"])) or "the top level"
+            raise MorphtoolsError(
+                f"{origin} is not a structure file of version 1. At {place}: {problem['msg']}."
+            ) from error
+        kept = {name: layer.kept for name, layer in layers.items()}
+        return cls(kept, {name: layer.original_width for name, layer in layers.items()})
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Writes a structure file, whole or not at all."""
+        layers = {
+            name: {"width": len(kept), "original_width": self.original[name], "kept": kept}
+            for name, kept in self.kept.items()
+        }
+        _files.write_json(path, {"format": FORMAT, "version": 1, "layers": layers})
+
+    def to_mask(self, layers: Mapping[str, Axis | int], channels: ChannelMap) -> np.ndarray:
+        """Returns the mask over a model's channels. Layers that are not named follow their ties.
+
+        Raises:
+            MorphtoolsError: The structure is not one that this model can take.
+        """
+        keep = np.ones(channels.count, bool)
+        for name, indices in self.kept.items():
+            if name not in layers:
+                raise MorphtoolsError(
+                    f"The structure names {name!r}, which is no convolution or dense layer of the "
+                    f"model. {suggestion(name, layers)}"
+                )
+            axis = layers[name]
+            size = len(axis.ids) if isinstance(axis, Axis) else axis
+            if size != self.original[name] or self[name] != len(indices):
+                raise MorphtoolsError(
+                    f"The structure keeps {len(indices)} of {self.original[name]} channels of "
+                    f"{name!r}, but its width says {self[name]}, and the model has {size}."
+                )
+            if isinstance(axis, Axis):
+                keep[np.delete(axis.ids, np.array(indices, int))] = False
+        wanted = keep.copy()
+        for group in channels.frozen:
+            keep[channels.span(group)] = True
+        for name, indices in Structure.from_mask(layers, keep).kept.items():
+            if name in self and indices != self.kept[name]:
+                raise MorphtoolsError(
+                    f"The structure cannot be applied to {name!r}: "
+                    f"{_conflict(layers[name], wanted, channels)}."
+                )
+        return keep
+
+
+def _conflict(axis: Axis | int, wanted: np.ndarray, channels: ChannelMap) -> str:
+    for group in axis.groups & channels.frozen.keys() if isinstance(axis, Axis) else ():
+        if not wanted[channels.span(group)].all():
+            return f"it removes channels that are {channels.frozen[group]}"
+    return "it keeps channels that are tied to ones which it removes from another layer"

@@ -86,6 +86,7 @@ def _folder(info: pydantic.ValidationInfo) -> pathlib.Path:
 
 Source = Annotated[Function | pathlib.Path, pydantic.PlainValidator(_source)]
 Keyword = Annotated[str, pydantic.BeforeValidator(_keyword)]
+Names = Annotated[list[str] | None, pydantic.BeforeValidator(_listed)]
 Number = Annotated[float, pydantic.BeforeValidator(_number)]
 Positive = Annotated[Number, pydantic.Field(gt=0)]
 Count = Annotated[int, pydantic.Field(ge=1), pydantic.BeforeValidator(_number)]
@@ -108,6 +109,13 @@ class RunConfig(pydantic.BaseModel):
     round_to: Count = 1
     cost: Keyword = "flops"
     score: Keyword = "gamma"
+    l1_fraction: Number | None = None
+    hardware: str | None = None
+    inference_batch: Count | None = None
+    keep: Names = None
+    tie: list[list[str]] | None = None
+    input_boundary: Names = None
+    output_boundary: Names = None
     loss: Keyword | None = None
     from_logits: bool | None = None
     metrics: Annotated[list[Keyword] | None, pydantic.BeforeValidator(_listed)] = None

@@ -15,8 +15,9 @@ from morphtools import demo as demo_parts
 from morphtools.cli.config import RunConfig
 from morphtools.cli.data_source import load_data
 from morphtools.cli.model_source import load_model
+from morphtools.costs.kinds import COSTS
 from morphtools.errors import MorphtoolsError
-from morphtools.pruning import structure_file
+from morphtools.options import Options
 from morphtools.pruning.result import Result
 from morphtools.report import tables
 from morphtools.training import shrink as training
@@ -66,17 +67,21 @@ def shrink(config: RunConfig, overwrite: bool) -> None:
         learning_rate=config.learning_rate,
         batch_size=config.batch_size,
         steps_per_epoch=config.steps_per_epoch,
+        **config.model_dump(
+            include={f.name for f in dataclasses.fields(Options)}, exclude_none=True
+        ),
     )
 
-    structure = structure_file.encode(result.structure)
-    metrics = _metrics(model, result, "training" if validation is None else "validation")
+    metrics = _metrics(
+        model, result, config.cost, "training" if validation is None else "validation"
+    )
     # The metrics file marks a finished run, so an old one goes first and the new one comes last.
     (config.out / _METRICS).unlink(missing_ok=True)
     _save(result.model, config.out / _MODEL)
-    _files.write_json(config.out / _STRUCTURE, structure)
+    result.structure.save(config.out / _STRUCTURE)
     _files.write_json(config.out / _METRICS, metrics)
 
-    tables.print_run(metrics, structure["layers"])
+    tables.print_run(metrics, result.structure)
     for frozen in result.frozen:
         print(f"Kept whole: {frozen}.")
     print(f"Wrote {', '.join(_OUTPUTS)} to {config.out}.")
@@ -107,17 +112,20 @@ def _save(model: keras.Model, path: pathlib.Path) -> None:
         model.save(draft)
 
 
-def _metrics(model: keras.Model, result: Result, evaluated_on: str) -> dict[str, Any]:
+def _metrics(model: keras.Model, result: Result, cost: str, evaluated_on: str) -> dict[str, Any]:
     def finite(logs: Mapping[str, float]) -> dict[str, float | None]:
         return {name: value if math.isfinite(value) else None for name, value in logs.items()}
 
-    def side(model: keras.Model, flops: float, logs: Mapping[str, float]) -> dict[str, Any]:
-        return {"flops": round(flops), "params": model.count_params(), "metrics": finite(logs)}
+    def side(model: keras.Model, amount: float, logs: Mapping[str, float]) -> dict[str, Any]:
+        flops = {"flops": round(amount)} if cost == "flops" else {}
+        return {"cost": amount, **flops, "params": model.count_params(), "metrics": finite(logs)}
 
     return {
         "format": "morphtools.metrics",
         "version": METRICS_VERSION,
-        "budget": math.floor(result.budget or result.cost_before),
+        "cost": cost,
+        "unit": COSTS[cost].unit,
+        "budget": result.budget,
         "evaluated_on": evaluated_on,
         "before": side(model, result.cost_before, result.metrics_before),
         "after": side(result.model, result.cost_after, result.metrics_after),

@@ -5,30 +5,45 @@ import math
 from collections.abc import Iterable, Sequence
 from typing import cast
 
-from morphtools import _tf_internals
 from morphtools.channels import layouts
 from morphtools.channels.channel_map import Axis, ChannelMap
-from morphtools.graph.flat import FlatGraph, Node, Value
+from morphtools.graph.flat import KERNEL_OPS, PRODUCT_OPS, FlatGraph, Node, Value
+from morphtools.graph.flattener import hides_products
 
 # An axis that can shrink, or the size of one that can't.
 Width = Axis | int
 
-_GENERAL_PRODUCTS = ("BatchMatMulV2", "BatchMatMulV3", "Einsum")
-_PRODUCT_OPS = frozenset((*layouts.OPS, *_GENERAL_PRODUCTS))
-
 
 @dataclasses.dataclass(frozen=True)
 class Product:
-    """An op that does `repeats * inputs * outputs` multiply-accumulates for each example.
+    """An op that does `taps * positions * inputs * outputs` multiply-accumulates for an example.
 
-    `inputs` is the number of channels that each output channel reads: 1 in a depthwise conv.
+    Attributes:
+        taps: The size of the kernel's window, 1 in a dense layer.
+        positions: The number of places at which the kernel is applied.
+        inputs: The channels that each output channel reads: 1 in a depthwise conv.
+        layout: None for a product that has no channel rule. All its work is then in `positions`.
+        activations: What it reads and writes, without the padding of a dilated conv.
+        hands_on: Whether each output channel is tied to one input channel.
     """
 
     node: Node
-    repeats: float
-    inputs: Width
-    outputs: Width
-    layout: layouts.Layout | None
+    taps: int
+    positions: float
+    inputs: Width = 1
+    outputs: Width = 1
+    layout: layouts.Layout | None = None
+    activations: tuple[Value, ...] = ()
+    hands_on: bool = False
+
+    @property
+    def repeats(self) -> float:
+        return self.taps * self.positions
+
+
+def full_size(width: Width) -> int:
+    """Returns a width before any pruning."""
+    return len(width.ids) if isinstance(width, Axis) else width
 
 
 def find_products(graph: FlatGraph, channels: ChannelMap) -> tuple[list[Product], list[str]]:
@@ -37,22 +52,27 @@ def find_products(graph: FlatGraph, channels: ChannelMap) -> tuple[list[Product]
     A layer is uncounted when it multiplies inside a loop or a cond, or at sizes that are known
     only at run time.
     """
-    readers = {value: node for node in graph.nodes for value in node.inputs}
+    readers = {
+        node.inputs[0]: node for node in graph.nodes if node.type in ("BatchToSpaceND", "Squeeze")
+    }
     products = []
     uncounted: dict[str, None] = {}
     for node in graph.nodes:
-        if not node.is_activation:
-            continue
-        if node.type not in _PRODUCT_OPS:
-            if _hides_products(node.op):
-                uncounted[node.layer] = None
-        elif not all(_is_static(value) for value in (*node.inputs, *node.outputs)):
+        if node.type == "Exit":
             uncounted[node.layer] = None
-        elif node.type in layouts.OPS:
+        if not node.is_activation or node in graph.outside:
+            continue
+        if node.type not in PRODUCT_OPS:
+            if node.type != "Merge" and hides_products(node.op):
+                uncounted[node.layer] = None
+        elif not all(is_static(value) for value in (*node.inputs, *node.outputs)):
+            uncounted[node.layer] = None
+        elif node.type in KERNEL_OPS:
             products.append(_kernel_product(node, channels, readers, graph.batch_size))
         elif len(node.inputs) > 1:
-            products.append(Product(node, _general_macs(node) / graph.batch_size, 1, 1, None))
-    return [each for each in products if each.node.layer not in uncounted], list(uncounted)
+            products.append(Product(node, 1, _general_macs(node) / graph.batch_size))
+    scopes = tuple(f"{name}/" for name in uncounted)
+    return [each for each in products if not f"{each.node.layer}/".startswith(scopes)], [*uncounted]
 
 
 def _kernel_product(
@@ -61,16 +81,27 @@ def _kernel_product(
     at = layouts.layout_of(node)
     kernel = _sizes(at.kernel)
     taps = math.prod(kernel) // (kernel[at.kernel_in] * kernel[at.kernel_out] or 1)
+    data, output = _unpadded(at.data), _cropped(at.output, readers)
     # A transposed conv applies its kernel once for each input pixel.
-    value, axis = (at.data, at.data_axis) if at.is_transposed else (at.output, at.output_axis)
-    positions = math.prod(_sizes(_cropped(value, readers))) // (_sizes(value)[axis] or 1)
+    if at.is_transposed:
+        positions = math.prod(_sizes(data)) // (_sizes(at.data)[at.data_axis] or 1)
+    else:
+        positions = math.prod(_sizes(output)) // (_sizes(at.output)[at.output_axis] or 1)
 
     def width(value: Value, axis: int) -> Width:
         return channels.axis(value, axis) or _sizes(value)[axis]
 
-    inputs = 1 if at.is_depthwise else width(at.kernel, at.kernel_in)
+    hands_on = at.is_depthwise or kernel[at.kernel_in] == 1 < _sizes(at.data)[at.data_axis]
+    inputs = 1 if hands_on else width(at.kernel, at.kernel_in)
     outputs = width(at.output, at.output_axis)
-    return Product(node, taps * positions / batch_size, inputs, outputs, at)
+    return Product(
+        node, taps, positions / batch_size, inputs, outputs, at, (data, output), hands_on
+    )
+
+
+def _unpadded(value: Value) -> Value:
+    node = value.node.inputs[0].node if value.node.type == "ExpandDims" else value.node
+    return node.inputs[0] if node.type == "SpaceToBatchND" and is_static(node.inputs[0]) else value
 
 
 def _cropped(value: Value, readers: dict[Value, Node]) -> Value:
@@ -78,7 +109,7 @@ def _cropped(value: Value, readers: dict[Value, Node]) -> Value:
     reader = readers.get(value)
     while reader is not None and reader.type == "Squeeze":
         reader = readers.get(reader.outputs[0])
-    if reader is not None and reader.type == "BatchToSpaceND" and _is_static(reader.outputs[0]):
+    if reader is not None and reader.type == "BatchToSpaceND" and is_static(reader.outputs[0]):
         return reader.outputs[0]
     return value
 
@@ -98,13 +129,8 @@ def _general_macs(node: Node) -> int:
     return outputs * math.prod(size for label, size in sizes.items() if label not in result)
 
 
-def _hides_products(op: object) -> bool:
-    bodies = _tf_internals.function_bodies(op)
-    inner = (each for body in bodies for each in body.get_operations())
-    return any(each.type in _PRODUCT_OPS or _hides_products(each) for each in inner)
-
-
-def _is_static(value: Value) -> bool:
+def is_static(value: Value) -> bool:
+    """Returns whether all sizes of a tensor are known."""
     return value.shape is not None and None not in value.shape
 
 

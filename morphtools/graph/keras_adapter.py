@@ -11,7 +11,13 @@ import tensorflow as tf
 
 from morphtools.errors import MorphtoolsError
 from morphtools.graph import keras_internals, keras_layers
-from morphtools.graph.flat import FlatGraph, Flattener, Pin, Value, Weight
+from morphtools.graph.flat import FlatGraph, Pin, Value, Weight
+from morphtools.graph.flattener import Flattener
+
+_REGULARIZE = (
+    "Other kinds of model cannot be rebuilt, but morphtools.Regularizer takes them, and its "
+    "structure() gives the widths to build with."
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -22,6 +28,9 @@ class KerasGraph(FlatGraph):
     input_specs: Any
     # By the id of the layer, for each layer that can be rebuilt at another width.
     layer_outputs: dict[int, list[Value]]
+    # Each call of a layer, as the layer with its inputs and its outputs.
+    calls: Sequence[tuple[Any, list[Value], list[Value]]]
+    outputs: Sequence[Value]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -71,8 +80,8 @@ def check_model(model: Any) -> None:
         )
     if not isinstance(model, keras.Model):
         kind = f"{type(model).__module__.partition('.')[0]}.{type(model).__name__}"
-        advice = " Load it with morphtools.load first." if isinstance(model, str) else ""
-        raise MorphtoolsError(f"Expected a Keras 3 model (keras.Model), found {kind}.{advice}")
+        advice = "Load it with morphtools.load first." if isinstance(model, str) else _REGULARIZE
+        raise MorphtoolsError(f"Expected a Keras 3 model (keras.Model), found {kind}. {advice}")
     if keras_internals.layer_graph(model) is not None:
         return
     if type(model) is keras.Sequential:
@@ -82,7 +91,8 @@ def check_model(model: Any) -> None:
     raise MorphtoolsError(
         f"Model {model.name!r} is a subclassed model ({type(model).__name__}), whose layers are "
         "wired in Python code. Expected a functional or Sequential model: build one with "
-        "x = keras.Input(shape); keras.Model(x, model.call(x))."
+        "x = keras.Input(shape); keras.Model(x, model.call(x)). "
+        f"{_REGULARIZE}"
     )
 
 
@@ -126,21 +136,21 @@ def _assemble(
         return calls[index].name if index >= 0 else ""
 
     flattener = Flattener(inputs, layer_of)
-    results = [flattener.values(call.outputs) for call in calls]
+    links = [(c.layer, flattener.values(c.inputs), flattener.values(c.outputs)) for c in calls]
     pins = [
         Pin("tied to the model's input", flattener.values(inputs)),
         Pin("part of the model's output", flattener.values(outputs)),
     ]
     layer_outputs = {}
     counts = collections.Counter(id(call.layer) for call in calls)
-    for call, values in zip(calls, results, strict=True):
+    for call, (_, arguments, values) in zip(calls, links, strict=True):
         weights = _label_weights(call, flattener.weights)
         obstacle = keras_layers.obstacle(call.layer, counts[id(call.layer)])
         if obstacle is None:
             layer_outputs[id(call.layer)] = values
         else:
             reason = f"held by {call.name!r} ({type(call.layer).__name__}), {obstacle}"
-            pins.append(Pin(reason, flattener.values(call.inputs) + values, weights))
+            pins.append(Pin(reason, arguments + values, weights))
     return KerasGraph(
         name=model.name,
         nodes=flattener.nodes,
@@ -150,6 +160,8 @@ def _assemble(
         model=model,
         input_specs=specs,
         layer_outputs=layer_outputs,
+        calls=links,
+        outputs=flattener.values(outputs),
     )
 
 

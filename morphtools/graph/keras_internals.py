@@ -119,3 +119,26 @@ def copy_decay_exclusions(
         var_list=[new for old, new in twins if source._var_key(old) in keys],
         var_names=[pattern.pattern] if pattern else None,
     )
+
+
+def set_tf_keras_loss(model: Any, key: object, loss: Callable[[], tf.Tensor] | None) -> None:
+    """Does for a tf_keras model what `set_extra_loss` does. Its `add_loss` has no inverse."""
+    losses = model._callable_losses
+    for entry in [each for each in losses if getattr(each, "morphtools_key", None) is key]:
+        losses.remove(entry)
+    if loss is not None:
+        model.add_loss(loss)
+        losses[-1].morphtools_key = key
+    model.train_function = model.test_function = None
+
+
+def children(layer: Any) -> list[Any]:
+    """Returns the layers directly inside a layer, of Keras 3 or of tf_keras."""
+    return list(layer._flatten_layers(include_self=False, recursive=False))
+
+
+def unwrapped(weight: Any) -> tf.Variable:
+    """Returns the variable inside a Keras 3 weight, or inside a mixed-precision one of tf_keras."""
+    if isinstance(weight, keras.Variable):
+        return weight.value
+    return weight._variable if type(weight).__name__ == "AutoCastVariable" else weight

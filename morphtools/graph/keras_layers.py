@@ -5,6 +5,8 @@ from typing import Any
 import keras
 from keras import layers
 
+from morphtools.graph.gates import Gate
+
 
 def _ranks(*names: str) -> list[type]:
     return [getattr(layers, name.format(rank)) for name in names for rank in (1, 2, 3)]
@@ -29,6 +31,7 @@ _FOLLOWERS = frozenset(
         *_ranks("AveragePooling{}D", "MaxPooling{}D"),
         *_ranks("GlobalAveragePooling{}D", "GlobalMaxPooling{}D"),
         *_ranks("Cropping{}D", "SpatialDropout{}D", "UpSampling{}D", "ZeroPadding{}D"),
+        Gate,
         layers.Activation,
         layers.ActivityRegularization,
         layers.Add,
@@ -68,6 +71,12 @@ def width_key(layer: Any) -> str | None:
     if is_stock_operation(layer):
         return "newshape" if type(layer).__name__ == "Reshape" else None
     return _WIDTH_KEYS.get(type(layer))
+
+
+def output_kernel(layer: keras.Layer) -> tuple[keras.Variable, int]:
+    """Returns the kernel of a convolution or dense layer that has its outputs, and their axis."""
+    kernel = layer.pointwise_kernel if hasattr(layer, "pointwise_kernel") else layer.kernel
+    return kernel, -2 if "Transpose" in type(layer).__name__ else -1
 
 
 def obstacle(layer: Any, calls: int) -> str | None:

@@ -6,6 +6,7 @@ import keras
 import tensorflow as tf
 
 from morphtools.errors import MorphtoolsError
+from morphtools.graph import gates  # noqa: F401 - registers Gate with Keras
 
 
 def load(path: str | os.PathLike[str]) -> keras.Model:

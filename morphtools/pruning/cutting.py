@@ -7,6 +7,7 @@ import numpy as np
 import tensorflow as tf
 
 from morphtools.graph.keras_adapter import KerasGraph
+from morphtools.pruning.gating import cut_without_gates
 from morphtools.pruning.result import Result
 from morphtools.pruning.surgery import Surgery
 from morphtools.regularizers.analysis import Analysis
@@ -18,7 +19,7 @@ def cut(
     analysis: Analysis[KerasGraph], keep: np.ndarray, budget: float | None, inputs: Any = None
 ) -> tuple[Result, Surgery]:
     """Removes the channels outside `keep`, and compares outputs on `inputs`, or on noise."""
-    surgery = Surgery(analysis.graph, analysis.channels, keep)
+    surgery = cut_without_gates(analysis.graph, analysis.channels, keep)
     if inputs is None:
         inputs = _noise(analysis.graph)
     result = Result(

@@ -1,11 +1,9 @@
 """Chooses which channels to keep: the alive ones, or the best that fit a budget."""
 
-import math
-import numbers
-
 import numpy as np
 
-from morphtools.errors import BudgetError, MorphtoolsError, check_count
+from morphtools.errors import check_count
+from morphtools.regularizers import budgets
 from morphtools.regularizers.analysis import Analysis
 
 # Landing further than this share of the full cost under the budget is worth a second try.
@@ -21,37 +19,21 @@ class Selector:
     A group that loses channels keeps a multiple of `round_to`.
     """
 
-    def __init__(self, analysis: Analysis, round_to: int, threshold: float) -> None:
+    def __init__(self, analysis: Analysis, round_to: int) -> None:
         check_count("round_to", round_to)
         self._analysis = analysis
         self._channels = analysis.channels
         self._round_to = int(round_to)
-        self._threshold = threshold
+        self._threshold = analysis.threshold
         self._floors = self._find_floors(analysis.scores())
 
     def absolute(self, budget: float) -> float:
         """Returns the cost that a budget stands for, once it is known to be reachable."""
-        if isinstance(budget, bool) or not isinstance(budget, numbers.Real) or not budget > 0:
-            raise MorphtoolsError(
-                "budget must be a share of the cost, above 0 and up to 1, or an absolute cost "
-                f"above 1. Found {budget!r}."
-            )
-        full, unit = self._analysis.full_cost, self._analysis.unit
-        target = float(budget) * full if budget <= 1 else float(budget)
-        lowest = self._analysis.cost(self._floors)
-        if target < lowest:
-            rounding = f" with round_to={self._round_to}" if self._round_to > 1 else ""
-            # Rounded up, so that the share in the message is itself a budget that works.
-            share = math.ceil(lowest / full * 1e4) / 1e4
-            raise BudgetError(
-                f"The budget {budget:g} ({math.floor(target):,} {unit}) cannot be reached. The "
-                f"lowest cost possible{rounding} is {lowest:,.0f} {unit}, or {share:g} of the "
-                f"model's {full:,.0f}. Raise the budget, or free the channels that are frozen:"
-                f"{self._analysis.describe_frozen()}",
-                budget=target,
-                lowest=lowest,
-            )
-        return min(target, full)
+        analysis = self._analysis
+        rounding = f" with round_to={self._round_to}" if self._round_to > 1 else ""
+        advice = f"Raise the budget, or free the frozen channels:{analysis.describe_frozen()}"
+        target = budgets.absolute(analysis, budget, analysis.cost(self._floors), rounding, advice)
+        return min(target, analysis.full_cost)
 
     def alive(self, scores: np.ndarray) -> np.ndarray:
         """Keeps the channels that score above the threshold."""

@@ -1,5 +1,6 @@
 """Rebuilds a Keras 3 model with only the chosen channels. The original is never changed."""
 
+from collections.abc import Container, Mapping, Sequence
 from typing import Any
 
 import keras
@@ -8,12 +9,22 @@ import numpy as np
 from morphtools.channels.channel_map import ChannelMap
 from morphtools.errors import MorphtoolsError
 from morphtools.graph import keras_internals, keras_layers
+from morphtools.graph.flat import Weight
 from morphtools.graph.keras_adapter import KerasGraph
 
 _PLUGGABLE = ("activation", "constraint", "initializer", "regularizer")
 
 # For each axis of a weight that shrinks, the positions that stay.
 Kept = dict[int, np.ndarray]
+
+
+def kept_parts(channels: ChannelMap, keep: np.ndarray) -> dict[Weight, Kept]:
+    """Returns the part of each weight that stays under the mask `keep`."""
+    parts = {}
+    for weight, axes in channels.weights.items():
+        masks = {index: keep[axis.ids] for index, axis in axes.items()}
+        parts[weight] = {i: np.flatnonzero(mask) for i, mask in masks.items() if not mask.all()}
+    return parts
 
 
 def take(array: np.ndarray, kept: Kept) -> np.ndarray:
@@ -26,17 +37,28 @@ def take(array: np.ndarray, kept: Kept) -> np.ndarray:
 class Surgery:
     """One cut.
 
+    Args:
+        keep: The mask of channels that stay.
+        added: By the id of a layer, new layers to put after it.
+        dropped: The ids of layers to leave out.
+
     Attributes:
         model: The smaller model, with its weights, not compiled.
+        twins: Each weight that was carried over, with its copy.
     """
 
-    def __init__(self, graph: KerasGraph, channels: ChannelMap, keep: np.ndarray) -> None:
+    def __init__(
+        self,
+        graph: KerasGraph,
+        channels: ChannelMap,
+        keep: np.ndarray,
+        added: Mapping[int, Sequence[keras.Layer]] | None = None,
+        dropped: Container[int] = (),
+    ) -> None:
+        self._added, self._dropped = added or {}, dropped
+        self.twins: list[tuple[keras.Variable, keras.Variable]] = []
         self._graph, self._channels, self._keep = graph, channels, keep
-        self._kept: dict[int, Kept] = {}
-        for weight, axes in channels.weights.items():
-            masks = {index: keep[axis.ids] for index, axis in axes.items()}
-            kept = {index: np.flatnonzero(mask) for index, mask in masks.items() if not mask.all()}
-            self._kept[id(weight.variable)] = kept
+        self._kept = {id(w.variable): kept for w, kept in kept_parts(channels, keep).items()}
         self._copies: dict[int, Any] = {}
 
         layers = keras_internals.sublayers(graph.model)
@@ -48,6 +70,10 @@ class Surgery:
     def kept(self, weight: keras.Variable) -> Kept:
         """Returns the part that stays of one of the original's weights."""
         return self._kept.get(id(weight.value), {})
+
+    def copy_of(self, layer: keras.Layer) -> keras.Layer:
+        """Returns what one of the original's layers has become."""
+        return self._copies[id(layer)]
 
     def _rebuild(self, model: keras.Model, arguments: Any) -> keras.Model:
         """Rebuilds a model. A nested one takes its input widths from its `arguments`."""
@@ -62,7 +88,7 @@ class Surgery:
             tensor = inputs[0]
             for layer in model.layers:
                 tensor = self._call(layer, tensor)
-            layers = [self._copies[id(layer)] for layer in model.layers]
+            layers = [each for layer in model.layers for each in self._stand_ins(layer)]
             copy = keras.Sequential([*inputs, *layers], name=model.name)
         else:
             copy = keras_internals.rewire(
@@ -72,12 +98,22 @@ class Surgery:
         return copy
 
     def _call(self, layer: Any, *args: Any, **kwargs: Any) -> Any:
-        if id(layer) not in self._copies:
+        if id(layer) not in self._copies and id(layer) not in self._dropped:
             if keras_internals.layer_graph(layer) is not None:
                 self._rebuild(layer, args[0] if args else kwargs["inputs"])
             else:
                 self._copies[id(layer)] = self._copy_leaf(layer)
-        return self._copies[id(layer)](*args, **kwargs)
+        if id(layer) in self._dropped:
+            output = args[0] if args else kwargs["inputs"]
+        else:
+            output = self._copies[id(layer)](*args, **kwargs)
+        for follower in self._added.get(id(layer), ()):
+            output = follower(output)
+        return output
+
+    def _stand_ins(self, layer: keras.Layer) -> list[keras.Layer]:
+        own = [] if id(layer) in self._dropped else [self._copies[id(layer)]]
+        return [*own, *self._added.get(id(layer), ())]
 
     def _copy_leaf(self, layer: Any) -> Any:
         can_change = id(layer) in self._graph.layer_outputs
@@ -103,8 +139,7 @@ class Surgery:
                     changes[name] = "zeros"
         key = keras_layers.width_key(layer)
         if key in ("filters", "units"):
-            output_axis = -2 if "Transpose" in type(layer).__name__ else -1
-            kernel = layer.pointwise_kernel if hasattr(layer, "pointwise_kernel") else layer.kernel
+            kernel, output_axis = keras_layers.output_kernel(layer)
             changes[key] = self._shape(kernel)[output_axis]
             if config.get("groups", 1) > 1 and kernel.shape[-2] == 1:
                 changes["groups"] = config["groups"] * changes[key] // config[key]
@@ -148,6 +183,7 @@ class Surgery:
         for old, new in zip(layer.weights, copy.weights, strict=True):
             new.assign(take(old.numpy(), self.kept(old)))
             new.trainable = old.trainable
+            self.twins.append((old, new))
 
 
 def _is_custom(layer: Any) -> bool:

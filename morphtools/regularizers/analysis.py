@@ -3,19 +3,22 @@
 import dataclasses
 import functools
 import warnings
-from typing import Generic, TypeVar
+from typing import Any, Generic
 
 import numpy as np
+import tensorflow as tf
 
+from morphtools import _handles
 from morphtools.channels.channel_map import Axis, map_channels
 from morphtools.channels.structure import Structure
-from morphtools.costs.polynomial import COSTS, Polynomial
+from morphtools.costs.cost import Cost
+from morphtools.costs.kinds import COSTS
 from morphtools.costs.products import find_products, output_axes
-from morphtools.errors import MorphtoolsError, abridge, look_up
-from morphtools.graph.flat import FlatGraph
-from morphtools.regularizers.scores import SCORES
-
-Graph = TypeVar("Graph", bound=FlatGraph)
+from morphtools.errors import MorphtoolsError, abridge, check_amount, look_up
+from morphtools.graph import marking
+from morphtools.graph.marking import Graph
+from morphtools.options import Options
+from morphtools.regularizers.scores import SCORES, ScoreKind
 
 
 @dataclasses.dataclass(frozen=True)
@@ -40,48 +43,69 @@ class Analysis(Generic[Graph]):
     """The channel map of a graph, with its cost and the groups that the score can prune.
 
     Raises:
-        MorphtoolsError: No channel of the model can be pruned.
+        MorphtoolsError: No channel of the model can be pruned, and `may_be_empty` is false.
     """
 
-    def __init__(self, graph: Graph, score: str, cost: str) -> None:
-        find_scoring = look_up("score", score, SCORES)
-        self.unit, find_terms = look_up("cost", cost, COSTS)
-        self.graph = graph
-        self.channels = map_channels(graph)
-        self.products, uncounted = find_products(graph, self.channels)
-        self.scoring = find_scoring(graph, self.channels, self.products)
-        self.cost = Polynomial(find_terms(self.products), len(self.channels.sizes))
-        self.full_cost = self.cost(self.channels.sizes)
+    def __init__(
+        self,
+        graph: Graph,
+        score: str | ScoreKind,
+        cost: str,
+        threshold: float | None = None,
+        options: Options | None = None,
+        may_be_empty: bool = False,
+    ) -> None:
+        score_kind = score if isinstance(score, ScoreKind) else look_up("score", score, SCORES)
+        cost_kind = look_up("cost", cost, COSTS)
+        if threshold is not None:
+            check_amount("threshold", threshold)
+        self.threshold = score_kind.threshold if threshold is None else float(threshold)
+        self.unit = cost_kind.unit
+        options = options or Options()
+        self.graph = graph = marking.mark(
+            graph, options.keep, options.tie, options.input_boundary, options.output_boundary
+        )
+        self.channels = channels = map_channels(graph)
+        self.products, uncounted = find_products(graph, channels)
+        self.scoring = score_kind.find(graph, channels, self.products, options)
+        charges = cost_kind.charges(graph, channels, self.products, options)
+        self.cost = Cost(charges, len(channels.sizes))
+        self.full_cost = self.cost(channels.sizes)
         self.layers = output_axes(self.products)
 
-        scored = {group for source in self.scoring.sources for group in source.axis.groups}
-        free = scored - self.channels.frozen.keys() - self.scoring.unreliable.keys()
-        slopes = self.cost.gradient(self.channels.sizes)
-        self.prunable = [group for group in sorted(free) if slopes[group] > 0]
-        if not self.prunable:
-            raise MorphtoolsError(self._why_nothing_is_prunable())
+        self._readings: list[tf.Tensor] = []
+        self._scored = {group for source in self.scoring.sources for group in source.axis.groups}
+        made = {
+            g
+            for each in self.products
+            if isinstance(each.outputs, Axis)
+            for g in each.outputs.groups
+        }
+        free = (self._scored & made) - channels.frozen.keys() - self.scoring.unreliable.keys()
+        self.prunable = sorted(free) if self.full_cost else []
         if uncounted:
             warnings.warn(
-                f"The {self.unit} of {abridge(uncounted)} are not counted, because they depend "
-                "on a loop or on sizes known only at run time. Costs and budgets cover the rest.",
+                f"The cost of {abridge(uncounted)} is not counted, because it depends on a loop "
+                "or on sizes known only at run time. Costs and budgets cover the rest.",
                 stacklevel=3,
             )
+        if not self.prunable and not may_be_empty:
+            raise MorphtoolsError(self.why_nothing_is_prunable())
 
     def cost_of(self, keep: np.ndarray) -> float:
         """Returns the cost with only the channels of the mask `keep`."""
         return self.cost(self.channels.counts(keep))
 
-    def scores(self) -> np.ndarray:
-        """Returns each channel's score now. One that cannot be pruned scores infinity."""
+    def scores(self, session: Any = None) -> np.ndarray:
+        """Returns each channel's largest score now. One that cannot be pruned scores infinity."""
         measured = np.zeros(self.channels.count, np.float32)
-        for source in self.scoring.sources:
-            values = np.abs(source.variable.numpy().astype(np.float32))
+        for source, values in zip(self.scoring.sources, self._read_sources(session), strict=True):
             if not np.isfinite(values).all():
                 raise MorphtoolsError(
-                    f"The weight {source.variable.name} holds NaN or infinity, so its channels "
-                    "cannot be ranked. Go back to weights from before training diverged."
+                    f"The weight {source.weight.variable.name} holds NaN or infinity, so its "
+                    "channels cannot be ranked. Go back to weights from before training diverged."
                 )
-            np.maximum.at(measured, source.axis.ids, values)
+            np.maximum.at(measured, source.axis.ids, np.abs(values))
         scores = np.full(self.channels.count, np.inf, np.float32)
         for group in self.prunable:
             scores[self.channels.span(group)] = measured[self.channels.span(group)]
@@ -89,26 +113,16 @@ class Analysis(Generic[Graph]):
 
     def structure(self, keep: np.ndarray) -> Structure:
         """Returns what each layer keeps of the mask `keep`."""
-        masks = {
-            name: keep[width.ids] if isinstance(width, Axis) else np.ones(width, bool)
-            for name, width in self.layers.items()
-        }
-        return Structure(
-            kept={name: np.flatnonzero(mask).tolist() for name, mask in masks.items()},
-            original={name: len(mask) for name, mask in masks.items()},
-        )
+        return Structure.from_mask(self.layers, keep)
 
     @functools.cached_property
     def frozen(self) -> tuple[Frozen, ...]:
         """The output channels of layers that cannot be pruned, by reason, the costliest first."""
         prunable = set(self.prunable)
-        scored = {group for source in self.scoring.sources for group in source.axis.groups}
         found: dict[str, tuple[dict[str, None], set[int]]] = {}
         for name, width in self.layers.items():
             for group in sorted(width.groups - prunable) if isinstance(width, Axis) else ():
-                other = self.scoring.unreliable.get(group) if group in scored else None
-                reason = self.channels.frozen.get(group) or other or self.scoring.unscored
-                layers, groups = found.setdefault(reason, ({}, set()))
+                layers, groups = found.setdefault(self._why_frozen(group), ({}, set()))
                 layers[name] = None
                 groups.add(group)
         report = []
@@ -122,13 +136,32 @@ class Analysis(Generic[Graph]):
         """Returns the costliest frozen channels as lines to end a message with."""
         return "".join(f"\n  {each}" for each in self.frozen[:5])
 
-    def _why_nothing_is_prunable(self) -> str:
+    def why_nothing_is_prunable(self) -> str:
+        """Explains an empty `prunable`."""
         start = f"Model {self.graph.name!r} has nothing to regularize or prune:"
-        if not self.full_cost:
-            return f"{start} it has no convolution or dense layer whose {self.unit} can be counted."
+        if not self.full_cost or not self.products:
+            return f"{start} it has no convolution or dense layer whose cost can be counted."
         if not self.scoring.sources:
-            return (
-                f"{start} the gamma score needs batch norms with a gamma, and it has none. Put "
-                "keras.layers.BatchNormalization(scale=True) after the layers that should shrink."
-            )
+            return f"{start} it has no {self.scoring.needs}. {self.scoring.remedy}"
         return f"{start} the channels of every layer are frozen.{self.describe_frozen()}"
+
+    def _why_frozen(self, group: int) -> str:
+        if group in self.channels.frozen:
+            return self.channels.frozen[group]
+        if group in self._scored:
+            return self.scoring.unreliable[group]
+        return f"without a {self.scoring.needs} to score them by"
+
+    def _read_sources(self, session: Any) -> list[np.ndarray]:
+        sources = self.scoring.sources
+        graph = _handles.v1_graph_of(sources[0].weight.variable)
+        if graph is None:
+            with tf.init_scope():
+                return [source.read()[0].numpy() for source in sources]
+        session = session or tf.compat.v1.get_default_session()
+        if session is None:
+            raise MorphtoolsError("The weights of a v1 graph live in a session. Pass session=.")
+        if not self._readings:  # Once, so that the graph does not grow with each look.
+            with graph.as_default(), tf.init_scope():
+                self._readings = [source.read()[0] for source in sources]
+        return session.run(self._readings)

@@ -1,84 +1,107 @@
-"""The cost and the regularization term as a few dense TensorFlow ops.
+"""The cost and the regularization term, as a few dense TensorFlow ops.
 
-With n the alive count and r the sum of scores of each group, the cost is a polynomial in n, and
-the term is its first-order change along r: gradient(n) . r. Nothing here gathers, scatters or
-works on segments, which on a TPU cost far more than stacking and reducing.
+With n the alive count and r the sum of scores of each group, the term is the first-order change of
+the cost along r: gradient(n) . r.
 """
-
-import collections
 
 import numpy as np
 import tensorflow as tf
+from scipy import sparse
 
+from morphtools.costs.cost import Cost
 from morphtools.regularizers.analysis import Analysis
-from morphtools.regularizers.scores import Source
+from morphtools.regularizers.dense_scores import ScorePlan, Snapshot
+
+_TILE = 256
 
 
 class DenseTerm:
     """Builds the ops anew on each call, in whichever graph or replica is current."""
 
-    def __init__(self, analysis: Analysis, threshold: float) -> None:
-        self._threshold = threshold
-        self._sizes = analysis.channels.sizes.tolist()
-        prunable = set(analysis.prunable)
-        self._sources = [each for each in analysis.scoring.sources if each.axis.groups & prunable]
-
-        # Groups of the same size with the same number of tied sources are reduced together.
-        depths = collections.Counter(g for each in self._sources for g, _ in each.axis.runs)
-        self._buckets: dict[tuple[int, int], list[int]] = collections.defaultdict(list)
-        for group in analysis.prunable:
-            self._buckets[depths[group], self._sizes[group]].append(group)
-        order = [group for groups in self._buckets.values() for group in groups]
-
-        # Groups that can't be pruned stay at full size, and fold into the lower coefficients.
-        fixed = analysis.channels.sizes
-        fixed[order] = 0
-        self._quadratic = analysis.cost.quadratic[order][:, order].astype(np.float32).toarray()
-        self._linear = analysis.cost.gradient(fixed)[order].astype(np.float32)
-        self._constant = analysis.cost(fixed)
+    def __init__(self, analysis: Analysis) -> None:
+        self.plan = ScorePlan(analysis)
+        self.form = dense_form(analysis.cost, self.plan)
 
     def cost(self) -> tf.Tensor:
-        """Returns the cost of the channels whose score is above the threshold."""
+        """Returns the cost of the channels that are alive."""
         with tf.name_scope("morphtools_cost"):
-            alive = self._alive(self._scores())
-            return tf.reduce_sum(alive * (self._mix(alive) + self._linear)) + self._constant
+            return self.form.cost(Snapshot(self.plan))
 
     def term(self) -> tf.Tensor:
         """Returns the sum over channels of score times marginal cost."""
         with tf.name_scope("morphtools_term"):
-            scores = self._scores()
-            totals = tf.concat([tf.reduce_sum(each, 1) for each in scores], 0)
-            return tf.reduce_sum(totals * (2 * self._mix(self._alive(scores)) + self._linear))
+            return self.form.term(Snapshot(self.plan))
 
-    def _mix(self, alive: tf.Tensor) -> tf.Tensor:
-        # A matrix-vector product, spelled out because accelerators round MatMul's inputs.
-        return tf.reduce_sum(tf.constant(self._quadratic) * alive, 1)
 
-    def _alive(self, scores: list[tf.Tensor]) -> tf.Tensor:
-        counts = [tf.reduce_sum(tf.cast(each > self._threshold, tf.float32), 1) for each in scores]
-        return tf.concat(counts, 0)
+def dense_form(cost: Cost, plan: ScorePlan) -> "_Quadratic | _Roofline":
+    """Prepares the constants of a cost, for snapshots of this plan."""
+    # Groups that can't be pruned stay at full size, and fold into the lower coefficients.
+    fixed = np.array(plan.sizes)
+    fixed[plan.order] = 0
+    kind = _Quadratic if len(cost.coefficients) == 1 else _Roofline
+    return kind(cost, plan.order, fixed)
 
-    def _scores(self) -> list[tf.Tensor]:
-        """Returns for each bucket a matrix of scores, with a row for each group."""
-        pieces = collections.defaultdict(list)
-        for source in self._sources:
-            for (group, _), piece in zip(source.axis.runs, self._split(source), strict=True):
-                pieces[group].append(piece)
-        matrices = []
-        for (depth, size), groups in self._buckets.items():
-            stacked = tf.abs(tf.stack([piece for group in groups for piece in pieces[group]]))
-            if depth > 1:
-                stacked = tf.reduce_max(tf.reshape(stacked, [len(groups), depth, size]), 1)
-            matrices.append(stacked)
-        return matrices
 
-    def _split(self, source: Source) -> list[tf.Tensor]:
-        """Returns one vector for each run of the source, with one entry for each channel."""
-        runs = source.axis.runs
-        values = tf.cast(tf.convert_to_tensor(source.variable), tf.float32)
-        lengths = [self._sizes[group] * repeat for group, repeat in runs]
-        pieces = tf.split(values, lengths) if len(runs) > 1 else [values]
-        return [
-            tf.reduce_max(tf.reshape(tf.abs(piece), [-1, repeat]), 1) if repeat > 1 else piece
-            for piece, (_, repeat) in zip(pieces, runs, strict=True)
-        ]
+class _Matrix:
+    """A sparse matrix as dense tiles, so that its size grows with the model, not its square."""
+
+    def __init__(self, matrix: sparse.csr_array) -> None:
+        self._rows = []
+        for top in range(0, matrix.shape[0], _TILE):
+            band = matrix[top : top + _TILE].astype(np.float32)
+            lefts = np.unique(band.indices // _TILE * _TILE).tolist() or [0]
+            dense = band.toarray()
+            self._rows.append([(left, dense[:, left : left + _TILE].copy()) for left in lefts])
+        self._is_one_column = matrix.shape[1] <= _TILE
+
+    def times(self, vector: tf.Tensor) -> tf.Tensor:
+        def product(left: int, tile: np.ndarray) -> tf.Tensor:
+            part = vector if self._is_one_column else vector[left : left + _TILE]
+            # Spelled out, because accelerators round the inputs of a MatMul.
+            return tf.reduce_sum(tf.constant(tile) * part, 1)
+
+        bands = [tf.add_n([product(*tile) for tile in row]) for row in self._rows]
+        return tf.concat(bands, 0) if len(bands) > 1 else bands[0]
+
+
+class _Quadratic:
+    """cost(n) = n . (hessian @ n / 2 + linear) + constant."""
+
+    def __init__(self, cost: Cost, order: list[int], fixed: np.ndarray) -> None:
+        self._hessian = _Matrix(cost.hessian()[order][:, order])
+        self._linear = cost.gradient(fixed)[order].astype(np.float32)
+        self._constant = cost(fixed)
+
+    def cost(self, snapshot: Snapshot) -> tf.Tensor:
+        alive = snapshot.alive_counts
+        slopes = 0.5 * self._hessian.times(alive) + self._linear
+        return tf.reduce_sum(alive * slopes) + self._constant
+
+    def term(self, snapshot: Snapshot) -> tf.Tensor:
+        slopes = self._hessian.times(snapshot.alive_counts) + self._linear
+        return tf.reduce_sum(snapshot.score_sums * slopes)
+
+
+class _Roofline:
+    """A cost in which each op pays the larger of two sides."""
+
+    def __init__(self, cost: Cost, order: list[int], fixed: np.ndarray) -> None:
+        widths = sparse.csr_array(sparse.vstack([cost.x, cost.y]))
+        self._widths = _Matrix(widths[:, order])
+        self._offsets = (widths @ np.append(fixed, 1)).astype(np.float32)
+        self._coefficients = cost.coefficients.transpose(1, 0, 2).astype(np.float32)
+
+    def cost(self, snapshot: Snapshot) -> tf.Tensor:
+        return tf.reduce_sum(tf.reduce_max(self._sides(snapshot)[2], 0))
+
+    def term(self, snapshot: Snapshot) -> tf.Tensor:
+        x, y, sides = self._sides(snapshot)
+        dx, dy = tf.split(self._widths.times(snapshot.score_sums), 2)
+        xy, by_x, by_y, _ = self._coefficients
+        changes = (x * dy + y * dx) * xy + dx * by_x + dy * by_y
+        return tf.reduce_sum(tf.where(tf.greater_equal(*tf.unstack(sides)), *tf.unstack(changes)))
+
+    def _sides(self, snapshot: Snapshot) -> tuple[tf.Tensor, tf.Tensor, tf.Tensor]:
+        x, y = tf.split(self._widths.times(snapshot.alive_counts) + self._offsets, 2)
+        xy, by_x, by_y, constant = self._coefficients
+        return x, y, x * y * xy + x * by_x + y * by_y + constant

@@ -1,33 +1,39 @@
 """The public regularizer."""
 
+from collections.abc import Callable
 from typing import Any
 
 import keras
 import tensorflow as tf
 
+from morphtools import _handles
 from morphtools.channels.structure import Structure
 from morphtools.errors import MorphtoolsError, check_amount
-from morphtools.graph import keras_adapter, keras_internals
+from morphtools.graph import adapters, keras_internals
+from morphtools.options import parse_options
+from morphtools.regularizers import budgets
 from morphtools.regularizers.analysis import Analysis, Frozen
 from morphtools.regularizers.dense_term import DenseTerm
-
-DEFAULT_THRESHOLD = 0.01
 
 
 class Regularizer:
     """Pushes the channels of a model toward zero, each as hard as it is costly.
 
-    The term is the sum over channels of |gamma| times the cost of one more such channel at the
+    The term is the sum over channels of their score times the cost of one more such channel at the
     current alive widths (Gordon et al., MorphNet, arXiv 1711.06798). Channels that must go
-    together, such as those of a residual sum, share the largest of their gammas.
+    together, such as those of a residual sum, share one score.
 
     Args:
-        model: A functional or Sequential Keras 3 model. Its weights are read, never written.
-        score: What measures a channel's use: "gamma".
-        cost: What to save: "flops".
-        threshold: A channel is alive while its score is above this.
-        input_shape: The shape of one example, where the model leaves a size open. For several
+        model: A Keras 3 or tf_keras model of any kind, a `tf.function`, a callable `tf.Module`,
+            or the output tensors of a graph. Its weights are read, never written.
+        score: What measures a channel's use: "gamma", "group_lasso" or "gate".
+        cost: What to save: "flops", "params", "activations" or "latency".
+        threshold: A channel is alive while its score is above this. By default 0.01 for "gamma",
+            0.001 for "group_lasso" and 0.5 for "gate".
+        input_shape: The shape of one example, where the model does not settle it. For several
             inputs, a list or dict of shapes.
+        **options: `l1_fraction`, `hardware`, `inference_batch`, `keep`, `tie`, `input_boundary`
+            and `output_boundary`, as in `morphtools.options.Options`.
 
     Raises:
         MorphtoolsError: The model has no channel that could be pruned. The message says why.
@@ -35,17 +41,20 @@ class Regularizer:
 
     def __init__(
         self,
-        model: keras.Model,
+        model: Any,
         score: str = "gamma",
         cost: str = "flops",
-        threshold: float = DEFAULT_THRESHOLD,
+        threshold: float | None = None,
         *,
         input_shape: Any = None,
+        **options: Any,
     ) -> None:
-        check_amount("threshold", threshold)
-        self._threshold = float(threshold)
-        self._analysis = Analysis(keras_adapter.trace(model, input_shape), score, cost)
-        self._dense = DenseTerm(self._analysis, self._threshold)
+        parsed = parse_options(options, score, cost)
+        self._model = model
+        graph = adapters.flatten(model, input_shape)
+        self._analysis = Analysis(graph, score, cost, threshold, parsed)
+        self._dense = DenseTerm(self._analysis)
+        self._collected: tf.Tensor | None = None
 
     @tf.autograph.experimental.do_not_convert
     def term(self) -> tf.Tensor:
@@ -57,9 +66,18 @@ class Regularizer:
         """Returns the cost of the alive channels, as a float32 scalar."""
         return self._dense.cost()
 
-    def structure(self) -> Structure:
-        """Returns the number of alive output channels by layer. Call it eagerly."""
-        return self._analysis.structure(self._analysis.scores() > self._threshold)
+    def structure(self, session: Any = None) -> Structure:
+        """Returns the alive output channels by layer. A v1 graph needs a session, or a default."""
+        return self._analysis.structure(self._analysis.scores(session) > self._analysis.threshold)
+
+    def expand(self, structure: Structure, budget: float) -> dict[str, int]:
+        """Returns the widths of a structure, all scaled up by the largest factor within a budget.
+
+        The widths are for building a new model, and may pass the original ones.
+        """
+        analysis = self._analysis
+        keep = structure.to_mask(analysis.layers, analysis.channels)
+        return budgets.expand(analysis, analysis.layers, keep, budget)
 
     @property
     def frozen(self) -> tuple[Frozen, ...]:
@@ -67,24 +85,44 @@ class Regularizer:
         return self._analysis.frozen
 
     def attach(self, strength: float | tf.Variable) -> None:
-        """Adds `strength * term()` to `model.losses`, so that `model.fit` minimizes it.
+        """Adds `strength * term()` to a Keras model's losses, so that `model.fit` minimizes it.
 
-        A second call replaces the strength. A variable can be changed during training. Nothing
-        of this is saved with the model.
+        In a v1 graph it goes into the collection of regularization losses. A second call replaces
+        the strength. A variable can be changed during training.
         """
-        if not isinstance(strength, tf.Variable | keras.Variable):
+        if not isinstance(strength, tf.Variable | keras.Variable | tf.Tensor):
             check_amount("strength", strength)
-        model = self._analysis.graph.model
-        trainable = {id(weight.value) for weight in model.trainable_weights}
-        if not any(id(each.variable) in trainable for each in self._analysis.scoring.sources):
-            raise MorphtoolsError(
-                f"No batch-norm gamma of model {model.name!r} is trainable, so the term would "
-                "have no effect. Set trainable=True on the layers that should shrink."
-            )
-        keras_internals.set_extra_loss(
-            model, self, lambda: tf.cast(strength, tf.float32) * self.term()
-        )
+        if hasattr(self._model, "trainable_weights"):
+            self._check_trainable()
+        self._set_loss(lambda: tf.cast(strength, tf.float32) * self.term())
 
     def detach(self) -> None:
         """Takes the term out of the model's losses, if it is there."""
-        keras_internals.set_extra_loss(self._analysis.graph.model, self, None)
+        self._set_loss(None)
+
+    def _set_loss(self, loss: Callable[[], tf.Tensor] | None) -> None:
+        if isinstance(self._model, keras.Layer):
+            keras_internals.set_extra_loss(self._model, self, loss)
+        elif adapters.is_tf_keras(self._model):
+            keras_internals.set_tf_keras_loss(self._model, self, loss)
+        elif _handles.v1_graph_of(self._analysis.scoring.sources[0].weight.variable) is not None:
+            graph = tf.compat.v1.get_default_graph()
+            losses = graph.get_collection_ref(tf.compat.v1.GraphKeys.REGULARIZATION_LOSSES)
+            losses[:] = [each for each in losses if each is not self._collected]
+            if loss is not None:
+                self._collected = loss()
+                losses.append(self._collected)
+        elif loss is not None:
+            raise MorphtoolsError(
+                f"{self._analysis.graph.name!r} has no list of losses to attach to. Add "
+                "strength * term() to the loss in your training step."
+            )
+
+    def _check_trainable(self) -> None:
+        trainable = {id(keras_internals.unwrapped(w)) for w in self._model.trainable_weights}
+        scoring = self._analysis.scoring
+        if not any(id(source.weight.variable) in trainable for source in scoring.sources):
+            raise MorphtoolsError(
+                f"No {scoring.needs} of model {self._model.name!r} is trainable, so the term would "
+                "have no effect. Set trainable=True on the layers that should shrink."
+            )

@@ -1,21 +1,31 @@
 """Scores: how much a model still relies on each of its channels."""
 
 import dataclasses
+import functools
 from collections.abc import Callable, Sequence
 
 import tensorflow as tf
 
 from morphtools.channels.channel_map import Axis, ChannelMap
 from morphtools.costs.products import Product
-from morphtools.graph.flat import FlatGraph, Value
+from morphtools.errors import MorphtoolsError
+from morphtools.graph.flat import FlatGraph, Weight
+from morphtools.options import Options
+from morphtools.regularizers import bypasses
+
+# Turns a matrix with one column for each channel into a vector of scores.
+Measure = Callable[[tf.Tensor], tf.Tensor]
+# A vector of scores, and whether each is alive, where that is not "above the threshold".
+Reading = tuple[tf.Tensor, tf.Tensor | None]
 
 
 @dataclasses.dataclass(frozen=True)
 class Source:
-    """A variable that scores the positions along one axis."""
+    """Scores the positions along one axis of a weight. Signs are dropped later."""
 
-    variable: tf.Variable
+    weight: Weight
     axis: Axis
+    read: Callable[[], Reading]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -23,67 +33,131 @@ class Scoring:
     """Where one kind of score comes from in one model.
 
     Attributes:
-        sources: A channel's score is the largest magnitude that any of these gives it.
-        unscored: Why a channel with no source has none.
+        sources: A channel is alive if any of these says so, and scores their largest magnitude.
+        needs: What a channel must have to get a score.
+        remedy: What to do about a model that has no source.
         unreliable: Groups for which a score of zero would not mean that a channel is unused.
+        are_probabilities: Whether tied scores p combine to 1 - prod(1 - p), not to the largest.
+        adjust: Changes each piece of a source's reading before tied ones are combined.
     """
 
     sources: Sequence[Source]
-    unscored: str
-    unreliable: dict[int, str]
+    needs: str
+    remedy: str
+    unreliable: dict[int, str] = dataclasses.field(default_factory=dict)
+    are_probabilities: bool = False
+    adjust: Callable[[Reading], Reading] | None = None
 
 
-def gamma(graph: FlatGraph, channels: ChannelMap, products: Sequence[Product]) -> Scoring:
+FindScoring = Callable[[FlatGraph, ChannelMap, Sequence[Product], Options], Scoring]
+
+
+@dataclasses.dataclass(frozen=True)
+class ScoreKind:
+    """How to find a score in a model, and its default threshold."""
+
+    find: FindScoring
+    threshold: float
+
+
+def read_weight(weight: Weight) -> tf.Tensor:
+    """Reads a weight anew, in whichever graph, loop or replica is current, as float32."""
+    value = tf.convert_to_tensor(weight.variable)
+    return value if value.dtype == tf.float32 else tf.cast(value, tf.float32)
+
+
+def gamma_sources(graph: FlatGraph, channels: ChannelMap) -> Scoring:
     """The magnitude of the batch-norm scale (Gordon et al., MorphNet, arXiv 1711.06798)."""
-    gammas = [weight for weight in graph.weights if weight.role == "gamma"]
     return Scoring(
-        sources=[Source(weight.variable, channels.weights[weight][0]) for weight in gammas],
-        unscored="not scaled by any batch-norm gamma",
-        unreliable=_bypassing_gamma(graph, channels, products),
+        _vector_sources(graph, channels, "gamma", read_weight),
+        needs="batch-norm gamma",
+        remedy="Put batch norms with scale=True after the layers that should shrink, or use "
+        'score="group_lasso" or score="gate".',
     )
 
 
-SCORES: dict[str, Callable[[FlatGraph, ChannelMap, Sequence[Product]], Scoring]] = {"gamma": gamma}
+def gate_sources(graph: FlatGraph, channels: ChannelMap) -> Scoring:
+    """The probability that a gate is open (Chaudhuri et al., FiGS, arXiv 2006.09581)."""
+    return Scoring(
+        _vector_sources(graph, channels, "gate", lambda weight: tf.sigmoid(read_weight(weight))),
+        needs="gate",
+        remedy="Insert gates with morphtools.add_gates, morphtools.Gate or morphtools.gate.",
+        are_probabilities=True,
+    )
 
 
-def _bypassing_gamma(
-    graph: FlatGraph, channels: ChannelMap, products: Sequence[Product]
-) -> dict[int, str]:
-    """Finds groups that reach the next layer by a path with no gamma, such as a bare shortcut."""
-    mixing = {
-        each.node: each.layout
+def kernel_sources(channels: ChannelMap, products: Sequence[Product], measure: Measure) -> Scoring:
+    """A measure of the part of a kernel that makes each output channel."""
+    stored = [
+        each.layout.stored(each.layout.kernel_out)
         for each in products
         if each.layout is not None and not each.layout.is_depthwise
-    }
-    scales: set[Value] = set()  # Computed from weights alone, a gamma among them.
-    unscaled: dict[Value, frozenset[int]] = {}
-    bypassing: dict[int, str] = {}
+    ]
+    sources = [
+        Source(
+            weight,
+            channels.weights[weight][axis],
+            functools.partial(_measured, weight, axis, measure),
+        )
+        for weight, axis in dict.fromkeys(filter(None, stored))
+    ]
+    remedy = "Only convolutions and dense layers whose kernel is a variable can be scored."
+    return Scoring(sources, needs="kernel", remedy=remedy)
 
-    def groups_in(value: Value) -> frozenset[int]:
-        return frozenset().union(*(axis.groups for axis in channels.values.get(value, {}).values()))
 
-    for node in graph.nodes:
-        if not node.is_activation:
-            if (node.weight and node.weight.role == "gamma") or scales.intersection(node.inputs):
-                scales.update(node.outputs)
-            continue
-        if not node.outputs or node.outputs[0] not in channels.values:
-            open_groups: frozenset[int] = frozenset()
-        else:
-            open_groups = frozenset().union(*(unscaled.get(each, ()) for each in node.inputs))
-        if node in mixing:
-            at = mixing[node]
-            # A conv with one input channel per group hands its channels on, unmixed.
-            handed_on = groups_in(at.output) & groups_in(at.data)
-            if at.kernel.shape is None or at.kernel.shape[at.kernel_in] != 1:
-                handed_on = frozenset()
-            for group in unscaled.get(at.data, frozenset()) - handed_on:
-                bypassing.setdefault(group, f"read by {node.layer!r} on a path with no gamma")
-            open_groups = (groups_in(at.output) - handed_on) | (open_groups & handed_on)
-        elif node.type == "Mul":
-            # A product is zero wherever either factor is.
-            for factor in node.inputs:
-                if factor in scales or factor.node.is_activation:
-                    open_groups -= groups_in(factor) - unscaled.get(factor, frozenset())
-        unscaled.update(dict.fromkeys(node.outputs, open_groups))
-    return bypassing
+def group_lasso(columns: tf.Tensor, l1_fraction: float) -> tf.Tensor:
+    """Returns (1 - l1_fraction) * rms + l1_fraction * mean magnitude, for each column."""
+    mean_square = tf.reduce_mean(tf.square(columns), 0)
+    # The square root, written so that its gradient at zero is zero and not NaN.
+    rms = mean_square * tf.math.rsqrt(tf.maximum(mean_square, 1e-20))
+    if not l1_fraction:
+        return rms
+    return (1 - l1_fraction) * rms + l1_fraction * tf.reduce_mean(tf.abs(columns), 0)
+
+
+def _measured(weight: Weight, axis: int, measure: Measure) -> Reading:
+    values = read_weight(weight)
+    if axis != len(weight.shape) - 1:
+        values = tf.linalg.matrix_transpose(values)  # The channels are on one of the last two axes.
+    scores = tf.cast(measure(tf.reshape(values, [-1, weight.shape[axis]])), tf.float32)
+    if scores.shape != (weight.shape[axis],):
+        raise MorphtoolsError(
+            f"A score must give one number for each of the {weight.shape[axis]} columns of its "
+            f"argument, found a result of shape {scores.shape}."
+        )
+    return scores, None
+
+
+def _vector_sources(
+    graph: FlatGraph, channels: ChannelMap, role: str, read: Callable[[Weight], tf.Tensor]
+) -> list[Source]:
+    def reading(weight: Weight) -> Reading:
+        return read(weight), None
+
+    return [
+        Source(weight, channels.weights[weight][0], functools.partial(reading, weight))
+        for weight in graph.weights
+        if weight.role == role
+    ]
+
+
+def _scale(sources: Callable[[FlatGraph, ChannelMap], Scoring], role: str) -> FindScoring:
+    """Makes a score of a weight that scales channels, which is of use only where none gets past."""
+    return lambda graph, channels, products, options: dataclasses.replace(
+        sources(graph, channels), unreliable=bypasses.find(graph, channels, products, role)
+    )
+
+
+def _group_lasso(
+    graph: FlatGraph, channels: ChannelMap, products: Sequence[Product], options: Options
+) -> Scoring:
+    return kernel_sources(channels, products, lambda w: group_lasso(w, options.l1_fraction))
+
+
+SCORES = {
+    "gamma": ScoreKind(_scale(gamma_sources, "gamma"), threshold=0.01),
+    # The kernel of a wide layer starts out near 0.01.
+    "group_lasso": ScoreKind(_group_lasso, threshold=0.001),
+    # At 0.5 and below a gate is closed in inference.
+    "gate": ScoreKind(_scale(gate_sources, "gate"), threshold=0.5),
+}

@@ -8,21 +8,25 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+from morphtools.channels.structure import Structure
+from morphtools.errors import amount
 
-def print_run(metrics: Mapping[str, Any], layers: Mapping[str, Mapping[str, Any]]) -> None:
-    """Prints a run, from the content of its metrics file and the layers of its structure file."""
+
+def print_run(metrics: Mapping[str, Any], structure: Structure) -> None:
+    """Prints a run, from the content of its metrics file and its structure."""
     console = Console(highlight=False, markup=False)
 
     widths = _table("Layer", "Before", "After")
-    for name, layer in layers.items():
-        widths.add_row(Text(name), str(layer["original_width"]), str(layer["width"]))
+    for name, width in structure.items():
+        widths.add_row(Text(name), str(structure.original[name]), str(width))
     console.print(widths)
 
     before, after = metrics["before"], metrics["after"]
+    cost_label = "FLOPs" if metrics["cost"] == "flops" else f"Cost ({metrics['unit']})"
     summary = _table("", "Before", "After", "Change")
-    for label, key in (("FLOPs", "flops"), ("Parameters", "params")):
+    for label, key in ((cost_label, "cost"), ("Parameters", "params")):
         share = f"{after[key] / before[key]:.1%} left"
-        summary.add_row(label, f"{before[key]:,}", f"{after[key]:,}", share)
+        summary.add_row(label, amount(before[key]), amount(after[key]), share)
     for name, old in before["metrics"].items():
         new, label = after["metrics"][name], f"{metrics['evaluated_on'].capitalize()} {name}"
         if old is None or new is None:
@@ -33,7 +37,7 @@ def print_run(metrics: Mapping[str, Any], layers: Mapping[str, Mapping[str, Any]
             summary.add_row(label, f"{old:.4g}", f"{new:.4g}", f"{new - old:+.2g}")
     console.print(summary)
 
-    console.print(f"The budget was {metrics['budget']:,} FLOPs.")
+    console.print(f"The budget was {amount(metrics['budget'])} {metrics['unit']}.")
     console.print(f"The cut moved the outputs by {metrics['output_shift']:.1e}, relative.")
 
 

@@ -4,8 +4,6 @@ import numpy as np
 import tensorflow as tf
 
 from morphtools.channels.channel_map import Axis
-from morphtools.channels.layouts import Layout
-from morphtools.graph.flat import Weight
 from morphtools.regularizers.analysis import Analysis
 
 _NEVER = 1e30
@@ -14,8 +12,8 @@ _NEVER = 1e30
 class Fader:
     """Scales each chosen channel's gamma and beta down, linearly, and then holds them at zero.
 
-    The kernel rows that read the channel fade with them. That keeps the cut exact when the channel
-    passes through a sigmoid or a bias, which turn zero into some other constant.
+    The kernel rows that read the channel fade with them. That keeps the cut exact where there is no
+    batch norm, or where a sigmoid or a bias turns zero into some other constant.
     """
 
     def __init__(self, analysis: Analysis, steps: int) -> None:
@@ -27,8 +25,8 @@ class Fader:
         }
         for product in analysis.products:
             at = product.layout
-            if at is not None and not at.is_depthwise:
-                places |= dict.fromkeys(_kernel_rows(at))
+            if at is not None and not product.hands_on and (rows := at.stored(at.kernel_in)):
+                places[rows] = None
         self._targets: dict[Axis, list[tuple[tf.Variable, list[int]]]] = {}
         for weight, index in places:
             axis = analysis.channels.weights[weight][index]
@@ -55,14 +53,3 @@ class Fader:
         for piece, targets in zip(pieces, self._targets.values(), strict=True):
             for variable, shape in targets:
                 variable.assign(variable * tf.cast(tf.reshape(piece, shape), variable.dtype))
-
-
-def _kernel_rows(at: Layout) -> list[tuple[Weight, int]]:
-    """Returns the weight behind a kernel, if there is one, with its axis of input channels."""
-    node = at.kernel.node
-    while node.type in ("Cast", "ExpandDims"):  # From mixed precision, and from 1-D convolutions.
-        node = node.inputs[0].node
-    if node.weight is None:
-        return []
-    added_axes = len(at.kernel.shape or ()) - len(node.weight.shape)
-    return [(node.weight, at.kernel_in - added_axes)]

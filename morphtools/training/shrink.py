@@ -13,13 +13,13 @@ import tensorflow as tf
 from morphtools.channels.channel_map import map_channels
 from morphtools.errors import MorphtoolsError, check_amount, check_count
 from morphtools.graph import keras_adapter
-from morphtools.pruning import compiling
+from morphtools.options import parse_options
+from morphtools.pruning import compiling, gating
 from morphtools.pruning.cutting import cut
 from morphtools.pruning.result import Result
 from morphtools.pruning.selection import Selector
 from morphtools.pruning.surgery import Surgery
 from morphtools.regularizers.analysis import Analysis
-from morphtools.regularizers.regularizer import DEFAULT_THRESHOLD
 from morphtools.training import data, statistics
 from morphtools.training.loop import Loop
 from morphtools.training.progress import Progress
@@ -47,6 +47,7 @@ def shrink(
     batch_size: int = 64,
     steps_per_epoch: int | None = None,
     verbose: bool = True,
+    **options: Any,
 ) -> Result:
     """Trains a copy of a model until it fits a budget, and returns it physically smaller.
 
@@ -60,8 +61,9 @@ def shrink(
         budget: An upper bound on the cost: up to 1 a share of the model's cost, above 1 absolute.
         epochs: The length of the whole run.
         validation_data: Data of the same kinds, to evaluate on before, after and at each epoch.
-        cost: What the budget counts: "flops".
-        score: What measures a channel's use: "gamma".
+        cost: What the budget counts: "flops", "params", "activations" or "latency".
+        score: What measures a channel's use: "gamma", "group_lasso" or "gate". Gates are put in
+            where the model has none, and folded away in the cut.
         round_to: Layers that shrink keep a multiple of this many channels.
         optimizer: Its settings are used, in a new optimizer. The default is Adam with a warm-up
             and a cosine decay, not the model's own, whose schedule has usually run out.
@@ -69,6 +71,7 @@ def shrink(
         batch_size: The batch size for arrays, over all replicas.
         steps_per_epoch: Needed for a dataset that repeats forever.
         verbose: Whether to show progress on standard error.
+        **options: As for `Regularizer`.
 
     Returns:
         The result. Its model is compiled as `model` is, with a new optimizer.
@@ -77,6 +80,7 @@ def shrink(
         BudgetError: The budget is below the lowest cost possible. Nothing has been trained.
         MorphtoolsError: The model or the data does not fit, or training diverged.
     """
+    parsed = parse_options(options, score, cost)
     check_count("epochs", epochs)
     check_count("batch_size", batch_size)
     if steps_per_epoch is not None:
@@ -95,16 +99,24 @@ def shrink(
 
     steps = epochs * training.steps_per_epoch
     steps_before_cut = math.ceil(steps * _SHARE_BEFORE_CUT)
-    copy = _copy(keras_adapter.trace(model, shapes))
-    compiling.compile_afresh(copy, model, _optimizer(optimizer, learning_rate, steps))
-    analysis = Analysis(keras_adapter.trace(copy, shapes), score, cost)
-    selector = Selector(analysis, round_to, DEFAULT_THRESHOLD)
+    given = keras_adapter.trace(model, shapes)
+    copying = _copy(given, with_gates=score == "gate")
+    copy = copying.model
+    compiling.compile_afresh(
+        copy, model, copying.twins, _optimizer(optimizer, learning_rate, steps)
+    )
+    analysis = Analysis(keras_adapter.trace(copy, shapes), score, cost, options=parsed)
+    selector = Selector(analysis, round_to)
     budget = selector.absolute(budget)
 
     steering = Steering(analysis, selector, budget, steps_before_cut, _loss_scale(copy, *batch))
     loop = Loop(copy, batch, steering.penalty, steering.fader.step)
     with Progress(epochs, training.steps_per_epoch, verbose) as progress, _data_errors():
-        metrics_before = {} if validation is None else loop.evaluate(validation)
+        metrics_before = {}
+        if validation is not None:
+            # New gates change the outputs, so then the given model is measured on another copy.
+            plain = _plain_loop(given, batch) if score == "gate" else loop
+            metrics_before = plain.evaluate(validation)
         run = Run(copy.distribute_strategy, training, validation, steering, progress)
         run.train(loop, until=steps_before_cut)
 
@@ -116,7 +128,9 @@ def shrink(
         statistics.refresh(loop, run.batches, min(_STATISTICS_BATCHES, training.steps_per_epoch))
         metrics_after = {} if validation is None else loop.evaluate(validation)
     # The run's schedule has decayed to zero, and would make any further training do nothing.
-    compiling.compile_afresh(result.model, model)
+    finals = {id(middle): final for middle, final in surgery.twins}
+    twins = [(first, finals[id(middle)]) for first, middle in copying.twins if id(middle) in finals]
+    compiling.compile_afresh(result.model, model, twins)
     return dataclasses.replace(
         result, metrics_before=metrics_before, metrics_after=metrics_after, history=run.history
     )
@@ -130,9 +144,17 @@ def _check_compiled(model: keras.Model) -> None:
         )
 
 
-def _copy(graph: keras_adapter.KerasGraph) -> keras.Model:
+def _copy(graph: keras_adapter.KerasGraph, with_gates: bool) -> Surgery:
     channels = map_channels(graph)
-    return Surgery(graph, channels, np.ones(channels.count, bool)).model
+    if with_gates:
+        return gating.gated_copy(graph, channels)
+    return Surgery(graph, channels, np.ones(channels.count, bool))
+
+
+def _plain_loop(graph: keras_adapter.KerasGraph, batch: Any) -> Loop:
+    copying = _copy(graph, with_gates=False)
+    compiling.compile_afresh(copying.model, graph.model, copying.twins)
+    return Loop(copying.model, batch)
 
 
 def _optimizer(optimizer: Any, learning_rate: float | None, steps: int) -> keras.Optimizer:

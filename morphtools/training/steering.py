@@ -8,7 +8,6 @@ import tensorflow as tf
 from morphtools.pruning.selection import Selector
 from morphtools.regularizers.analysis import Analysis
 from morphtools.regularizers.dense_term import DenseTerm
-from morphtools.regularizers.regularizer import DEFAULT_THRESHOLD
 from morphtools.training.fading import Fader
 
 # The strength times the model's cost, as a share of the loss's scale.
@@ -45,7 +44,7 @@ class Steering:
         self._unit = loss_scale / analysis.full_cost
         self._level = _START if budget < analysis.full_cost else 0.0
         self._strength = tf.Variable(self.strength, dtype=tf.float32, trainable=False)
-        self._term = DenseTerm(analysis, DEFAULT_THRESHOLD)
+        self._term = DenseTerm(analysis)
         self.fader = Fader(analysis, fade_steps)
         self.keep = np.ones(analysis.channels.count, bool)
 
@@ -90,7 +89,7 @@ class Steering:
         return full * (self._budget / full) ** (step / self._ramp_steps)
 
     def _steer(self, scores: np.ndarray, step: int) -> None:
-        alive = self._analysis.cost_of(self.keep & (scores > DEFAULT_THRESHOLD))
+        alive = self._analysis.cost_of(self.keep & (scores > self._analysis.threshold))
         target = self._ramp(step)
         # In rounds of the ramp: 1 when the regularizer has done nothing since the last one.
         lag = np.clip((alive - target) / (self._ramp(step - self._interval) - target), -1, 1)

@@ -1,4 +1,7 @@
-"""Support for TensorFlow 1 graphs. Importing this package repairs tf-slim where it is broken."""
+"""MorphNet's module layout, over morphtools's engine: replace `morph_net` with `morphtools.v1`.
+
+Importing this package also repairs tf-slim where it is broken.
+"""
 
 from morphtools.v1 import _slim_repairs
 

@@ -99,7 +99,7 @@ class CountingTest(tf.test.TestCase):
 
     def test_a_loop_that_cannot_be_counted_is_named(self):
         model = self.sequence_model(layers.LSTM(4, name="memory"))
-        with self.assertWarnsRegex(UserWarning, "FLOPs of memory are not counted"):
+        with self.assertWarnsRegex(UserWarning, "cost of memory is not counted"):
             self.assertEqual(mt.Regularizer(model).cost(), 2 * 5 * (3 * 6 + 6 * 8))
 
     def test_cost_is_for_one_example_at_a_fixed_batch_size(self):

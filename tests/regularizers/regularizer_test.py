@@ -196,7 +196,11 @@ def stack(*body, shape=(4,)):
 
 class RefusalTest(parameterized.TestCase):
     @parameterized.named_parameters(
-        ("no_norm", lambda: stack(layers.Dense(4), layers.Dense(2)), "needs batch norms"),
+        (
+            "no_norm",
+            lambda: stack(layers.Dense(4), layers.Dense(2)),
+            "no batch-norm gamma.*group_lasso.*gate",
+        ),
         (
             "no_gamma",
             lambda: stack(layers.Dense(4), layers.BatchNormalization(scale=False), layers.Dense(2)),
@@ -210,8 +214,8 @@ class RefusalTest(parameterized.TestCase):
         ("no_products", lambda: stack(layers.BatchNormalization()), "no convolution or dense"),
         ("no_weights", lambda: stack(layers.ReLU()), "no convolution or dense"),
         ("not_built", lambda: keras.Sequential([layers.Dense(2)]), "not built"),
-        ("subclassed", Subclassed, "subclassed model"),
-        ("tf_keras", tf_keras.Sequential, "found tf_keras.Sequential"),
+        ("subclassed", Subclassed, "Pass input_shape|not built"),
+        ("tf_keras", tf_keras.Sequential, "not built"),
         ("path", lambda: "model.keras", "morphtools.load"),
     )
     def test_says_why_there_is_nothing_to_regularize(self, build, message):

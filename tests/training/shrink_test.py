@@ -149,7 +149,7 @@ class SteeringTest(parameterized.TestCase, tf.test.TestCase):
         model = perceptron()
         catalogue.kill(model.get_layer("a_bn"), range(dead))
         analysis = Analysis(keras_adapter.trace(model), "gamma", "flops")
-        selector = Selector(analysis, 1, 0.01)
+        selector = Selector(analysis, 1)
         return model, Steering(analysis, selector, selector.absolute(0.3), 100, 1.0)
 
     @parameterized.named_parameters(("behind", 0, True), ("ahead", 12, False))

@@ -1,0 +1,106 @@
+"""A roofline: each op takes the longer of its time to compute and its time to move bytes."""
+
+import math
+from collections.abc import Sequence
+from typing import cast
+
+from morphtools.channels.channel_map import Axis, ChannelMap
+from morphtools.costs.cost import Charge
+from morphtools.costs.hardware import Hardware
+from morphtools.costs.products import Product, full_size, is_static
+from morphtools.graph.flat import FUSED_NORM_OPS, FlatGraph, Node, Value
+
+_ADDS = frozenset({"Add", "AddN", "AddV2"})
+_MOVERS = _ADDS | {"ConcatV2", "Mul", "Relu", "Relu6", "Sum", *FUSED_NORM_OPS}
+_NO_COMPUTE = (0.0, 0.0, 0.0, 0.0)
+
+
+def roofline(
+    graph: FlatGraph,
+    channels: ChannelMap,
+    products: Sequence[Product],
+    hardware: Hardware,
+    batch_size: int,
+) -> list[Charge]:
+    """Returns the nanoseconds of the products, batch norms, sums, concats and ReLUs."""
+    batch = batch_size / graph.batch_size
+    charges = [_product(each, hardware, batch, batch_size) for each in products]
+    free = _training_only(graph)
+    for node in graph.nodes:
+        if (
+            node.type not in _MOVERS
+            or not node.is_activation
+            or node in free
+            or node in graph.outside
+        ):
+            continue
+        output = node.outputs[0]
+        operands = [value for value in node.inputs if value.node.is_activation]
+        # With one operand a sum is a bias, or a batch norm's second half, and is fused.
+        is_bias = node.type in _ADDS and len(operands) < 2 and _has_weights(node, channels)
+        if is_bias or not output.tensor.dtype.is_floating:
+            continue
+        values = [output, output] if node.type == "ConcatV2" else [*operands, output]
+        if all(map(is_static, values)):
+            scale = batch * _element_size(node) / hardware.bandwidth
+            charges.append(_mover(node, values, channels, scale))
+    return charges
+
+
+def _product(product: Product, hardware: Hardware, batch: float, batch_size: int) -> Charge:
+    node, at = product.node, product.layout
+    size = node.outputs[0].tensor.dtype.size / hardware.bandwidth
+    compute = (2 * batch_size * product.repeats / hardware.compute, 0.0, 0.0, 0.0)
+    if at is None:
+        elements = sum(
+            _elements(value) * (batch if value.node.is_activation else 1)
+            for value in (*node.inputs, *node.outputs)
+        )
+        return Charge(node, 1, 1, (compute, (0.0, 0.0, 0.0, size * elements)))
+    read, written = (batch * _elements(value) for value in product.activations)
+    inputs, outputs = full_size(product.inputs), full_size(product.outputs)
+    # Where each output channel has its own input channel, the input shrinks with the output.
+    by_input, by_output = (0, read + written) if product.hands_on else (read, written)
+    memory = (size * product.taps, size * by_input / inputs, size * by_output / outputs, 0.0)
+    return Charge(node, product.inputs, product.outputs, (compute, memory))
+
+
+def _mover(node: Node, values: Sequence[Value], channels: ChannelMap, scale: float) -> Charge:
+    axes = [axis for value in values for axis in channels.values.get(value, {}).values()]
+    width: Axis | int = max(axes, key=full_size, default=1)
+    by_width = constant = 0.0
+    for value in values:
+        if width in channels.values.get(value, {}).values():
+            by_width += _elements(value) / full_size(width)
+        else:
+            constant += _elements(value)
+    return Charge(node, 1, width, (_NO_COMPUTE, (0.0, 0.0, scale * by_width, scale * constant)))
+
+
+def _training_only(graph: FlatGraph) -> set[Node]:
+    """Finds ops that an inference graph would not have: dropout, gates, a cond's second branch."""
+    free = set()
+    for node in graph.nodes:
+        if node.type == "SelectV2" and not node.inputs[0].node.is_activation:
+            free.add(node.inputs[1].node)
+        elif node.type == "Merge":
+            norms = [value.node for value in node.inputs if value.node.type in FUSED_NORM_OPS]
+            free.update(norms[1:])
+        elif node.type == "Mul" and any(value.node.is_gate() for value in node.inputs):
+            free.add(node)
+    return free
+
+
+def _has_weights(node: Node, channels: ChannelMap) -> bool:
+    return any(value in channels.values and not value.node.is_activation for value in node.inputs)
+
+
+def _element_size(node: Node) -> int:
+    # Keras 3 casts up around a batch norm, where a fused one reads and writes the narrow type.
+    first = node.inputs[0].node
+    value = first.inputs[0] if first.type == "Cast" and node.type == "Mul" else node.outputs[0]
+    return int(value.tensor.dtype.size)
+
+
+def _elements(value: Value) -> int:
+    return math.prod(cast(Sequence[int], value.shape))

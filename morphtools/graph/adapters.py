@@ -1,0 +1,147 @@
+"""Picks the way to a flat graph for each kind of model."""
+
+import inspect
+import itertools
+import sys
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from morphtools.errors import MorphtoolsError
+from morphtools.graph import keras_adapter, keras_internals, tensor_adapter
+from morphtools.graph.flat import FlatGraph
+
+
+def flatten(model: Any, input_shape: Any = None) -> FlatGraph:
+    """Returns the flat graph of a Keras model, a callable, or the output tensors of a graph."""
+    if isinstance(model, keras.Model) and (
+        keras_internals.layer_graph(model) is not None or type(model) is keras.Sequential
+    ):
+        return keras_adapter.trace(model, input_shape)
+    if isinstance(model, tf.types.experimental.ConcreteFunction):
+        return tensor_adapter.from_tensors(model.graph.outputs, name=model.graph.name)
+    if callable(model):
+        return _trace(model, input_shape)
+    return tensor_adapter.from_tensors(output_tensors(model))
+
+
+def is_tf_keras(model: Any) -> bool:
+    """Returns whether this is a tf_keras layer or model, without importing tf_keras."""
+    return "tf_keras" in sys.modules and isinstance(model, sys.modules["tf_keras"].layers.Layer)
+
+
+def output_tensors(ends: Any) -> list[tf.Tensor]:
+    """Returns the tensors of a nest of graph tensors and ops."""
+    tensors = []
+    for end in tf.nest.flatten(ends):
+        if isinstance(end, tf.Operation) and end.outputs:
+            tensors.append(end.outputs[0])
+        elif tf.is_symbolic_tensor(end):
+            tensors.append(end)
+        else:
+            advice = " Load it with morphtools.load first." if isinstance(end, str) else ""
+            raise MorphtoolsError(
+                "Expected a Keras model, a tf.function, a callable tf.Module, or the output "
+                f"tensors or ops of a graph. Found {type(end).__name__}.{advice}"
+            )
+    if not tensors:
+        raise MorphtoolsError("Expected at least one output tensor or op, found none.")
+    return tensors
+
+
+def _trace(model: Any, input_shape: Any) -> FlatGraph:
+    is_keras = isinstance(model, keras.Layer) or is_tf_keras(model)
+    name = getattr(model, "name", None) or getattr(model, "__name__", type(model).__name__)
+    if is_keras and not model.built:
+        raise MorphtoolsError(f"Model {name!r} is not built. Call it on a batch first.")
+    specs = _specs(model, name, input_shape)
+    outputs: list[tf.Tensor] = []
+
+    def forward(*inputs: Any) -> None:
+        if is_keras:
+            result = model(inputs[0] if len(inputs) == 1 else list(inputs))
+        else:
+            result = model(*inputs, **_inference_argument(model))
+        outputs[:] = [each for each in tf.nest.flatten(result) if tf.is_symbolic_tensor(each)]
+
+    # Traced apart from any graph that is being built, unless the variables live in that graph.
+    with tf.init_scope():
+        try:
+            traced = tf.function(forward, autograph=not is_keras).get_concrete_function(*specs)
+        except (TypeError, ValueError, NotImplementedError) as error:
+            raise MorphtoolsError(
+                f"Model {name!r} could not be traced with tf.function on {specs}: {error}"
+            ) from error
+    if isinstance(model, keras.Layer):
+        keras_internals.forget_losses(model)
+    graph = tensor_adapter.from_tensors(
+        output_tensors(outputs), name=name, layer_names=_layer_names(model) if is_keras else None
+    )
+    del traced  # Its graph is taken apart when it goes, so it had to live until now.
+    return graph
+
+
+def _inference_argument(model: Any) -> dict[str, bool]:
+    function = getattr(model, "python_function", model)
+    parameters = inspect.signature(function).parameters
+    needed = [name for name, each in parameters.items() if each.default is each.empty]
+    return {name: False for name in ("training", "is_training") if name in needed}
+
+
+def _specs(model: Any, name: str, input_shape: Any) -> list[Any]:
+    """Returns the arguments to trace with, from `input_shape` or else from the model."""
+    specs = _declared_specs(model)
+    if input_shape is not None:
+        is_single = _is_shape(input_shape) or isinstance(input_shape, dict)
+        shapes = [input_shape] if is_single else list(input_shape)
+        specs = [_to_spec(*pair) for pair in itertools.zip_longest(shapes, specs[: len(shapes)])]
+    flat = tf.nest.flatten(specs)
+    if not flat or not all(spec.shape[1:].is_fully_defined() for spec in flat):
+        raise MorphtoolsError(
+            f"The cost of {name!r} depends on the size of its input, which it does not declare. "
+            "Pass input_shape: the shape of one example, such as (224, 224, 3), or a tf.TensorSpec."
+        )
+    return tf.nest.map_structure(
+        lambda spec: tf.TensorSpec([spec.shape[0] or 1, *spec.shape[1:]], spec.dtype), specs
+    )
+
+
+def _is_shape(item: Any) -> bool:
+    are_sizes = isinstance(item, list | tuple) and all(isinstance(n, int | None) for n in item)
+    return are_sizes or isinstance(item, tf.TensorSpec | tf.TensorShape)
+
+
+def _to_spec(shape: Any, declared: Any = None) -> Any:
+    if isinstance(shape, dict):
+        return {key: _to_spec(value) for key, value in shape.items()}
+    if isinstance(shape, tf.TensorSpec):
+        return shape
+    if isinstance(declared, tf.TensorSpec) and declared.shape.rank:
+        return tf.TensorSpec((declared.shape[0], *shape), declared.dtype)
+    return tf.TensorSpec((None, *shape))
+
+
+def _declared_specs(model: Any) -> list[Any]:
+    signature = getattr(model, "input_signature", None) or getattr(
+        model.__call__, "input_signature", None
+    )
+    if signature:
+        return list(signature)
+    if is_tf_keras(model) and getattr(model, "inputs", None):
+        return [tf.TensorSpec(each.shape, each.dtype) for each in model.inputs]
+    if isinstance(model, keras.Layer) or is_tf_keras(model):
+        shape = (model.get_build_config() or {}).get("input_shape")
+        if shape is not None and all(isinstance(size, int | None) for size in shape):
+            return [tf.TensorSpec([None, *shape[1:]])]
+    return []
+
+
+def _layer_names(model: Any, prefix: str = "") -> dict[int, str]:
+    """Returns, by the id of each variable, the path of the innermost layer that holds it."""
+    names = {}
+    for layer in keras_internals.children(model):
+        for weight in layer.weights:
+            names[id(keras_internals.unwrapped(weight))] = prefix + layer.name
+        names |= _layer_names(layer, f"{prefix}{layer.name}/")
+    return names

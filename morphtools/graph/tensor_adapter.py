@@ -1,0 +1,115 @@
+"""Makes a flat graph from tensors alone: of a v1 graph, or of any traced function."""
+
+import dataclasses
+from collections.abc import Mapping, Sequence
+
+import tensorflow as tf
+
+from morphtools.graph.flat import (
+    FUSED_NORM_OPS,
+    KERNEL_OPS,
+    FlatGraph,
+    Node,
+    Pin,
+    Value,
+    weight_behind,
+)
+from morphtools.graph.flattener import Flattener
+
+
+@dataclasses.dataclass(frozen=True)
+class TensorGraph(FlatGraph):
+    """A flat graph, with the value of the first output of each op that it was made from."""
+
+    ops: Mapping[tf.Operation, Value]
+    tf_graph: tf.Graph
+
+
+def from_tensors(
+    outputs: Sequence[tf.Tensor],
+    inputs: Sequence[tf.Tensor] = (),
+    *,
+    name: str = "graph",
+    keep_outputs: bool = True,
+    layer_names: Mapping[int, str] | None = None,
+) -> TensorGraph:
+    """Returns the flat graph of what lies between some tensors.
+
+    Args:
+        outputs: The ends of the model.
+        inputs: Tensors at which to stop. The model's own sources need not be listed.
+        name: What messages call the model.
+        keep_outputs: Whether the channels of `outputs` must stay.
+        layer_names: Names for layers, by the id of their kernel. Others go by their name scope.
+    """
+    flattener = Flattener(inputs, lambda op: op.name.rpartition("/")[0] or op.name)
+    ends = flattener.values(outputs)
+    nodes = flattener.nodes
+    _find_roles(nodes)
+    _name_layers(nodes, layer_names or {})
+    sources = [value for node in nodes if node.type == "Input" for value in node.outputs]
+    pins = [Pin("tied to the model's input", sources)]
+    if keep_outputs:
+        pins.append(Pin("part of the model's output", ends))
+    return TensorGraph(
+        name=name,
+        nodes=nodes,
+        weights=list(flattener.weights.values()),
+        pins=pins,
+        batch_size=_batch_size(nodes),
+        ops=flattener.ops,
+        tf_graph=outputs[0].graph,
+    )
+
+
+def _find_roles(nodes: Sequence[Node]) -> None:
+    """Tells gammas by their use: in a fused batch norm, or times a reciprocal square root."""
+    for node in nodes:
+        if node.type in FUSED_NORM_OPS:
+            candidates = node.inputs[1:2]
+        elif node.type == "Mul" and any(value.node.type == "Rsqrt" for value in node.inputs):
+            candidates = node.inputs
+        else:
+            continue
+        for weight in map(weight_behind, candidates):
+            if weight is not None and len(weight.shape) == 1:
+                weight.role = "gamma"
+
+
+def _name_layers(nodes: Sequence[Node], given: Mapping[int, str]) -> None:
+    """Gives each kernel's ops a layer name of their own."""
+    names: dict[object, str] = {}
+    taken: dict[str, int] = {}
+    for node in nodes:
+        if node.type not in KERNEL_OPS:
+            continue
+        kernel = weight_behind(node.inputs[1])
+        key = node if kernel is None else kernel
+        if kernel is not None and id(kernel.variable) in given:
+            names[key] = given[id(kernel.variable)]
+        elif key not in names:
+            scope = node.op.name.replace("/Tensordot/", "/").rpartition("/")[0] or node.op.name
+            count = taken.get(scope, 0)
+            names[key] = f"{scope}:{count}" if count else scope
+            # A separable conv is one layer, which its pointwise half speaks for.
+            taken[scope] = count + (node.type != "DepthwiseConv2dNative")
+        node.layer = names[key]
+
+
+def _batch_size(nodes: Sequence[Node]) -> int:
+    """Returns the leading size of what the first convolution or dense layer is given."""
+    for node in nodes:
+        if node.type not in KERNEL_OPS or not node.is_activation:
+            continue
+        value = node.inputs[2 if "Backprop" in node.type else 0]
+        if node.type == "MatMul" and value.node.type == "Reshape":
+            # A dense layer above rank 2 folds the other axes into the batch, and keeps the last.
+            unfolded = value.node.inputs[0]
+            if unfolded.shape and value.shape and unfolded.shape[-1] == value.shape[-1]:
+                value = unfolded if len(unfolded.shape) > 2 else value
+        while value.node.type in ("ExpandDims", "SpaceToBatchND") and value.node.inputs[0].shape:
+            if value.node.type == "ExpandDims" and value.node.inputs[1].constant() == 0:
+                break
+            value = value.node.inputs[0]
+        return (value.shape or (1,))[0] or 1
+    return 1

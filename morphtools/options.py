@@ -1,0 +1,68 @@
+"""The options that `Regularizer`, `prune` and `shrink` share."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+from morphtools.errors import MorphtoolsError, check_amount, check_count, suggestion
+
+
+@dataclasses.dataclass(frozen=True)
+class Options:
+    """Settings of the score and the cost, and limits on what may shrink.
+
+    Attributes:
+        l1_fraction: For "group_lasso", the share of the score that is the mean magnitude of a
+            channel's kernel, and not its root mean square.
+        hardware: For "latency", the name of the hardware.
+        inference_batch: For "latency", the batch size that the model will be run at.
+        keep: Layers, or nested models, whose output channels all stay.
+        tie: Lists of equally wide layers that must keep the same channels.
+        input_boundary: Layers up to which nothing is counted or pruned.
+        output_boundary: Layers after which nothing is counted or pruned.
+    """
+
+    l1_fraction: float = 0.0
+    hardware: str = "TPUv5e"
+    inference_batch: int = 1
+    keep: Sequence[str] = ()
+    tie: Sequence[Sequence[str]] = ()
+    input_boundary: Sequence[str] = ()
+    output_boundary: Sequence[str] = ()
+
+    def __post_init__(self) -> None:
+        check_amount("l1_fraction", self.l1_fraction)
+        if self.l1_fraction > 1:
+            raise MorphtoolsError(f"l1_fraction must be at most 1, found {self.l1_fraction}.")
+        check_count("inference_batch", self.inference_batch)
+        for argument in ("keep", "input_boundary", "output_boundary"):
+            if not _are_names(getattr(self, argument)):
+                raise MorphtoolsError(
+                    f"{argument} must be a list of layer names, found {getattr(self, argument)!r}."
+                )
+        if not isinstance(self.tie, list | tuple) or not all(map(_are_names, self.tie)):
+            raise MorphtoolsError(
+                f"tie must be a list of lists of layer names, found {self.tie!r}."
+            )
+
+
+# The options that only one score or cost reads.
+_OWNERS = {"l1_fraction": "group_lasso", "hardware": "latency", "inference_batch": "latency"}
+
+
+def parse_options(given: dict[str, Any], score: str, cost: str) -> Options:
+    """Checks the keyword arguments of a public function."""
+    names = [field.name for field in dataclasses.fields(Options)]
+    for name in given:
+        if name not in names:
+            raise MorphtoolsError(f"Unknown argument {name!r}. {suggestion(name, names)}")
+        if _OWNERS.get(name, score) not in (score, cost):
+            raise MorphtoolsError(
+                f"{name} applies to {_OWNERS[name]!r} only, and would do nothing with "
+                f"score={score!r} and cost={cost!r}."
+            )
+    return Options(**given)
+
+
+def _are_names(names: Any) -> bool:
+    return isinstance(names, list | tuple) and all(isinstance(name, str) for name in names)

@@ -1,0 +1,43 @@
+"""Finds channels that a gamma or a gate at zero would not silence."""
+
+from collections.abc import Sequence
+
+from morphtools.channels.channel_map import ChannelMap
+from morphtools.costs.products import Product
+from morphtools.graph.flat import FUSED_NORM_OPS, FlatGraph, Value
+
+
+def find(
+    graph: FlatGraph, channels: ChannelMap, products: Sequence[Product], role: str
+) -> dict[int, str]:
+    """Returns the groups that reach a layer by a path with no weight of `role`, and says where."""
+    mixing = {each.node: each.layout for each in products if each.layout and not each.hands_on}
+    scales: set[Value] = set()  # Not activations, and computed from a weight of that role.
+    unscaled: dict[Value, frozenset[int]] = {}
+    bypassing: dict[int, str] = {}
+    none: frozenset[int] = frozenset()
+
+    def groups_in(value: Value) -> frozenset[int]:
+        return none.union(*(axis.groups for axis in channels.values.get(value, {}).values()))
+
+    for node in graph.nodes:
+        if not node.is_activation:
+            if (node.weight and node.weight.role == role) or not scales.isdisjoint(node.inputs):
+                scales.update(node.outputs)
+            continue
+        output = node.outputs[0]
+        if node in mixing:
+            for group in unscaled.get(mixing[node].data, none):
+                bypassing.setdefault(group, f"read by {node.layer!r} on a path with no {role}")
+            unscaled[output] = groups_in(output)
+        elif output in channels.values:
+            groups = none.union(*(unscaled.get(each, none) for each in node.inputs))
+            if node.type in FUSED_NORM_OPS and node.inputs[1] in scales:
+                groups = none
+            elif node.type == "Mul":
+                # A product is zero wherever either factor is.
+                for factor in node.inputs:
+                    if factor in scales or factor.node.is_activation:
+                        groups -= groups_in(factor) - unscaled.get(factor, none)
+            unscaled[output] = groups
+    return bypassing

@@ -1,0 +1,1 @@
+"""One class for each of MorphNet's pairs of a score and a cost."""

@@ -1,0 +1,263 @@
+"""What the eleven regularizer classes share. They differ in a score and a cost."""
+
+import dataclasses
+import functools
+import re
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import tensorflow as tf
+
+from morphtools import tpu_util
+from morphtools.channels.channel_map import ChannelMap
+from morphtools.costs.products import Product
+from morphtools.errors import MorphtoolsError
+from morphtools.graph import adapters, tensor_adapter
+from morphtools.graph.flat import FlatGraph, Pin, Value, weight_behind
+from morphtools.options import Options
+from morphtools.regularizers import scores
+from morphtools.regularizers.analysis import Analysis
+from morphtools.regularizers.dense_term import dense_form
+from morphtools.v1.framework.generic_regularizers import NetworkRegularizer, OpRegularizer
+from morphtools.v1.framework.op_regularizer_manager import OpRegularizerManager, Vectors
+
+Ops = Sequence[tf.Operation]
+Decorator = Callable[..., OpRegularizer]
+
+
+class _Regularizer(NetworkRegularizer):
+    """Subclasses set `name`, `cost_name` and `_cost`, and call `_analyse` with their score."""
+
+    name: str
+    cost_name: str
+    _cost: str
+    _options = Options()
+
+    def _analyse(
+        self,
+        find_scoring: scores.FindScoring,
+        threshold: float,
+        output_boundary: Ops,
+        regularizer_decorator: Decorator | None,
+        decorator_parameters: Mapping[str, Any] | None,
+        input_boundary: Ops | None,
+        force_group: list[str] | None,
+        regularizer_blacklist: list[str] | None,
+    ) -> None:
+        def decorate(reading: scores.Reading) -> scores.Reading:
+            assert regularizer_decorator is not None
+            new = regularizer_decorator(Vectors(*reading), **(decorator_parameters or {}))
+            return new.regularization_vector, new.alive_vector
+
+        def find(*arguments: Any) -> scores.Scoring:
+            adjust = None if regularizer_decorator is None else decorate
+            return dataclasses.replace(find_scoring(*arguments), adjust=adjust)
+
+        graph = _marked(
+            flat_graph(output_boundary, input_boundary), force_group, regularizer_blacklist
+        )
+        kind = scores.ScoreKind(find, threshold)
+        analysis = Analysis(graph, kind, self._cost, threshold, self._options, may_be_empty=True)
+        if not analysis.prunable:
+            warnings.warn(f"{analysis.why_nothing_is_prunable()}\nThe term is 0.", stacklevel=3)
+        self._manager = OpRegularizerManager(analysis)
+
+    @property
+    def op_regularizer_manager(self) -> OpRegularizerManager:
+        """The scores op by op, for `StructureExporter` and the other tools."""
+        return self._manager
+
+    @tf.autograph.experimental.do_not_convert
+    def get_regularization_term(self, ops: Ops | None = None) -> tf.Tensor:
+        with self._manager.building("morphtools_term"):
+            form = self._form(ops)
+            return tf.constant(0.0) if form is None else form.term(self._manager.snapshot())
+
+    @tf.autograph.experimental.do_not_convert
+    def get_cost(self, ops: Ops | None = None) -> tf.Tensor:
+        with self._manager.building("morphtools_cost"):
+            form = self._form(ops)
+            if form is not None:
+                return form.cost(self._manager.snapshot())
+            sizes = self._manager.analysis.channels.sizes
+            return tf.constant(self._cost_of(ops)(sizes), tf.float32)
+
+    def _cost_of(self, ops: Ops | None) -> Any:
+        analysis = self._manager.analysis
+        if not ops:
+            return analysis.cost
+        wanted = set(ops)
+        return analysis.cost.only({node for node in analysis.graph.nodes if node.op in wanted})
+
+    def _form(self, ops: Ops | None) -> Any:
+        """Returns the dense form of the cost of `ops`, or None where that cost is a constant."""
+        if not self._manager.analysis.prunable:
+            return None
+        if not ops:
+            return self._whole_form
+        cost = self._cost_of(ops)
+        return dense_form(cost, self._manager.plan) if cost.coefficients.size else None
+
+    @functools.cached_property
+    def _whole_form(self) -> Any:
+        return dense_form(self._manager.analysis.cost, self._manager.plan)
+
+
+class GammaRegularizer(_Regularizer):
+    """Scores channels by the magnitude of their batch-norm gamma.
+
+    Args:
+        output_boundary: The last ops of the model. Their own channels may be pruned too.
+        gamma_threshold: A channel is alive while its gamma's magnitude is above this.
+        regularizer_decorator: Called on each source's `OpRegularizer` before tied ones combine.
+        decorator_parameters: Keyword arguments for the decorator.
+        input_boundary: Ops that are left out, with everything before them.
+        force_group: Regular expressions. The ops that each one finds keep the same channels.
+        regularizer_blacklist: Regular expressions. The ops that they find keep all channels.
+    """
+
+    def __init__(
+        self,
+        output_boundary: Ops,
+        gamma_threshold: float,
+        regularizer_decorator: Decorator | None = None,
+        decorator_parameters: Mapping[str, Any] | None = None,
+        input_boundary: Ops | None = None,
+        force_group: list[str] | None = None,
+        regularizer_blacklist: list[str] | None = None,
+    ) -> None:
+        self._analyse(
+            lambda graph, channels, *_: scores.gamma_sources(graph, channels),
+            gamma_threshold,
+            output_boundary,
+            regularizer_decorator,
+            decorator_parameters,
+            input_boundary,
+            force_group,
+            regularizer_blacklist,
+        )
+
+
+class GroupLassoRegularizer(_Regularizer):
+    """Scores channels by their kernels: (1 - l1_fraction) * rms + l1_fraction * mean magnitude.
+
+    The other arguments are those of `GammaRegularizer`.
+    """
+
+    def __init__(
+        self,
+        output_boundary: Ops,
+        threshold: float,
+        l1_fraction: float = 0.0,
+        regularizer_decorator: Decorator | None = None,
+        decorator_parameters: Mapping[str, Any] | None = None,
+        input_boundary: Ops | None = None,
+        force_group: list[str] | None = None,
+        regularizer_blacklist: list[str] | None = None,
+    ) -> None:
+        self._options = dataclasses.replace(self._options, l1_fraction=l1_fraction)
+        self._analyse(
+            scores.SCORES["group_lasso"].find,
+            threshold,
+            output_boundary,
+            regularizer_decorator,
+            decorator_parameters,
+            input_boundary,
+            force_group,
+            regularizer_blacklist,
+        )
+
+
+class LogisticSigmoidRegularizer(_Regularizer):
+    """Scores channels by their gates.
+
+    Args:
+        regularize_on_mask: Whether to penalize the mask that was drawn, or else its probability.
+        alive_threshold: A channel is alive from this value up.
+        mask_as_alive_vector: Whether that value is the drawn mask, or else its probability.
+
+    The other arguments are those of `GammaRegularizer`.
+    """
+
+    def __init__(
+        self,
+        output_boundary: Ops,
+        regularize_on_mask: bool = True,
+        alive_threshold: float = 0.1,
+        mask_as_alive_vector: bool = True,
+        regularizer_decorator: Decorator | None = None,
+        decorator_parameters: Mapping[str, Any] | None = None,
+        input_boundary: Ops | None = None,
+        force_group: list[str] | None = None,
+        regularizer_blacklist: list[str] | None = None,
+    ) -> None:
+        def read(source: scores.Source, drawn: tf.Tensor) -> scores.Reading:
+            probability = mask = source.read()[0]
+            if regularize_on_mask or mask_as_alive_vector:
+                is_mirrored = drawn in tpu_util.var_store
+                mask = tf.identity(tpu_util.read_from_variable(drawn) if is_mirrored else drawn)
+            alive = (mask if mask_as_alive_vector else probability) >= alive_threshold
+            return mask if regularize_on_mask else probability, alive
+
+        def find(
+            graph: FlatGraph, channels: ChannelMap, products: Sequence[Product], options: Options
+        ) -> scores.Scoring:
+            gates = [node for node in graph.nodes if node.type == "Gate"]
+            masks = {weight_behind(node.inputs[0]): node.op.inputs[2] for node in gates}
+            scoring = scores.gate_sources(graph, channels)
+            sources = [
+                dataclasses.replace(each, read=functools.partial(read, each, masks[each.weight]))
+                for each in scoring.sources
+            ]
+            return dataclasses.replace(scoring, sources=sources)
+
+        self._analyse(
+            find,
+            alive_threshold,
+            output_boundary,
+            regularizer_decorator,
+            decorator_parameters,
+            input_boundary,
+            force_group,
+            regularizer_blacklist,
+        )
+
+
+def flat_graph(
+    output_boundary: Ops, input_boundary: Ops | None = None
+) -> tensor_adapter.TensorGraph:
+    """Returns the flat graph between two boundaries, with the output's channels left free."""
+    inputs = [
+        tensor
+        for end in input_boundary or ()
+        for tensor in (end.outputs if isinstance(end, tf.Operation) else [end])
+    ]
+    outputs = adapters.output_tensors(output_boundary)
+    return tensor_adapter.from_tensors(outputs, inputs, keep_outputs=False)
+
+
+def _marked(
+    graph: tensor_adapter.TensorGraph, force_group: Any, blacklist: Any
+) -> tensor_adapter.TensorGraph:
+    for argument, patterns in (("force_group", force_group), ("regularizer_blacklist", blacklist)):
+        if patterns is not None and not isinstance(patterns, list):
+            raise TypeError(
+                f"{argument} must be a list of regular expressions, found {patterns!r}."
+            )
+
+    def matches(argument: str, patterns: list[str]) -> list[Value]:
+        found = {
+            value: None
+            for op, value in graph.ops.items()
+            if value.node.is_activation and any(re.search(each, op.name) for each in patterns)
+        }
+        if not found:
+            raise MorphtoolsError(f"{argument}: no op between the boundaries matches {patterns}.")
+        return list(found)
+
+    pins = list(graph.pins)
+    if blacklist:
+        pins.append(Pin("on the blacklist", matches("regularizer_blacklist", blacklist)))
+    ties = [matches("force_group", [pattern]) for pattern in force_group or ()]
+    return dataclasses.replace(graph, pins=pins, ties=ties)

@@ -1,0 +1,1 @@
+"""From a learned structure to a narrower model."""

@@ -1,0 +1,50 @@
+"""MorphNet's expand step: widens a learned structure uniformly, up to a budget."""
+
+from typing import Any
+
+from morphtools.channels.channel_map import Axis
+from morphtools.channels.structure import Structure
+from morphtools.costs.products import full_size
+from morphtools.errors import MorphtoolsError
+from morphtools.regularizers import budgets
+from morphtools.v1.framework.op_regularizer_manager import OpRegularizerManager
+from morphtools.v1.tools import _layers
+
+
+def expand_structure(
+    op_regularizer_manager: OpRegularizerManager, structure: Any, budget: float
+) -> dict[str, int]:
+    """Returns widths by op name for `ConfigurableOps`, all scaled by the largest factor that fits.
+
+    Args:
+        op_regularizer_manager: The manager of the regularizer whose cost the budget is in.
+        structure: A `Structure`, a dict of alive counts, or the path of a file of either.
+        budget: Up to 1 a share of the unpruned model's cost, above 1 an absolute cost.
+    """
+    analysis = op_regularizer_manager.analysis
+    layers = _layers.layers_by_name(analysis.products)
+    structure = _layers.read_widths(structure)
+    if not isinstance(structure, Structure):
+        structure = _first_channels(structure, layers)
+    widths = budgets.expand(analysis, layers, structure.to_mask(layers, analysis.channels), budget)
+    prunable = set(analysis.prunable)
+    return {
+        name: widths[name]
+        for name, axis in layers.items()
+        if isinstance(axis, Axis) and axis.groups & prunable
+    }
+
+
+def _first_channels(counts: Any, layers: dict[str, Axis | int]) -> Structure:
+    """Within one group only the count matters, so any choice of channels will do."""
+    sizes = {name: full_size(layers.get(name, count)) for name, count in counts.items()}
+    for name, count in counts.items():
+        axis = layers.get(name)
+        if count > sizes[name]:
+            raise MorphtoolsError(f"{name!r} has {sizes[name]} channels, found a count of {count}.")
+        if isinstance(axis, Axis) and len(axis.runs) > 1 and count < sizes[name]:
+            raise MorphtoolsError(
+                f"{name!r} is tied to other layers in pieces, so its count alone does not settle "
+                "the cost. Pass the result of StructureExporter.get_structure."
+            )
+    return Structure({name: range(count) for name, count in counts.items()}, sizes)
