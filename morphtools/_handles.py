@@ -1,5 +1,6 @@
 """Follows a tensor back to the resource handle it was read from, and that to its variable."""
 
+import contextlib
 from collections.abc import Iterator
 
 import tensorflow as tf
@@ -43,9 +44,20 @@ def reference_variable(tensor: tf.Tensor) -> tf.Variable | tf.Tensor:
 
 def v1_graph_of(variable: tf.Variable | tf.Tensor) -> tf.Graph | None:
     """Returns the graph whose sessions hold a variable's value, or None if it is eager."""
+    if isinstance(variable, tf.distribute.DistributedValues):
+        variable = variable.values[0]
     tensor = variable if tf.is_symbolic_tensor(variable) else getattr(variable, "handle", None)
     # A reference variable has no handle.
     return variable.graph if tensor is None or tf.is_symbolic_tensor(tensor) else None
+
+
+def entered(graph: tf.Graph | None) -> contextlib.AbstractContextManager[object]:
+    """Enters a v1 graph, unless it or a function or loop in it is being built already."""
+    if graph is None or graph.building_function:
+        return contextlib.nullcontext()
+    current = enclosing_graphs(tf.compat.v1.get_default_graph())
+    is_inside = not tf.executing_eagerly() and graph in current
+    return contextlib.nullcontext() if is_inside else graph.as_default()
 
 
 def enclosing_graphs(graph: tf.Graph) -> Iterator[tf.Graph]:

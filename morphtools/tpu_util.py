@@ -150,7 +150,7 @@ def write_to_variable(tensor: tf.Tensor, fail_if_exists: bool = True) -> tf.Tens
             f"{_describe(tensor)} is already written to the variable {var_store[tensor].name}. "
             "Pass fail_if_exists=False to reuse it."
         )
-    with _graph_context(tensor):
+    with _handles.entered(tensor.graph if tf.is_symbolic_tensor(tensor) else None):
         if tensor not in var_store:
             var_store[tensor] = _create_mirror(tensor)
         variable = var_store[tensor]
@@ -187,20 +187,11 @@ def _describe(tensor: Any) -> str:
     return f"The tensor {tensor.name}" if tf.is_symbolic_tensor(tensor) else "This tensor"
 
 
-def _graph_context(tensor: tf.Tensor) -> contextlib.AbstractContextManager[Any]:
-    """Enters the tensor's v1 graph when the caller is not building that graph."""
-    if not tf.is_symbolic_tensor(tensor) or tensor.graph.building_function:
-        return contextlib.nullcontext()
-    current = _handles.enclosing_graphs(tf.compat.v1.get_default_graph())
-    inside = not tf.executing_eagerly() and tensor.graph in current
-    return contextlib.nullcontext() if inside else tensor.graph.as_default()
-
-
 def _create_mirror(tensor: tf.Tensor) -> tf.Variable:
     name = "eager"
     if tf.is_symbolic_tensor(tensor):
         name = tensor.op.name + (f"_{tensor.value_index}" if tensor.value_index else "")
-    sizes = [size or 0 for size in tensor.shape] if tensor.shape.rank else []
+    sizes = [size or 0 for size in tensor.shape.as_list()] if tensor.shape.rank else []
     functions = [
         graph
         for graph in _handles.enclosing_graphs(tf.compat.v1.get_default_graph())

@@ -159,6 +159,7 @@ def moved_axes(x):
     x = layers.Permute((3, 1, 2))(layers.Conv2D(9, 3)(x))
     x = norm(x, axis=1)
     x = ops.reshape(x, (-1, 9, 16))
+    x = x[:, None, :, ::-2][:, 0, ..., None][..., 1:, 0]
     x = ops.squeeze(ops.expand_dims(ops.sum(x, -1), 1), 1)
     return layers.Dense(5, "softmax")(norm(layers.Dense(8)(x)))
 

@@ -5,6 +5,7 @@ the axes of that output. It must account for every tracked axis of every input: 
 or freeze it. An op with no rule freezes all of them.
 """
 
+import itertools
 from collections.abc import Callable
 
 import numpy as np
@@ -187,12 +188,27 @@ def _tile(tracker: Tracker, node: Node) -> Axes:
 def _strided_slice(tracker: Tracker, node: Node) -> Axes:
     before, after = _shape(node.inputs[0]), _shape(node.outputs[0])
     strides = node.inputs[3].constant()
-    moves_axes = node.attr("new_axis_mask") or node.attr("shrink_axis_mask")
-    if moves_axes or strides is None or (strides < 0).any():
-        return _all_but(tracker, node, set(range(len(before))), "slices them")
+    if strides is None:
+        return _freeze_inputs(tracker, node)
+    masks = [node.attr(f"{kind}_mask") for kind in ("ellipsis", "new_axis", "shrink_axis")]
+    entries = [([bool(mask >> i & 1) for mask in masks], step) for i, step in enumerate(strides)]
+    indexed = sum(not is_ellipsis and not is_new for (is_ellipsis, is_new, _), _ in entries)
+    # For each output axis, the input axis that it runs forwards along, if any.
+    origins: list[int | None] = []
+    remaining = iter(range(len(before)))
+    for (is_ellipsis, is_new, is_dropped), step in entries:
+        if is_ellipsis:
+            origins += itertools.islice(remaining, len(before) - indexed)
+        elif is_new:
+            origins.append(None)
+        else:
+            axis = next(remaining)
+            origins += [] if is_dropped else [axis if step > 0 else None]
+    origins += remaining
     # An axis that comes out as long as it went in is taken whole, however short it becomes.
-    cut = {axis for axis, size in enumerate(before) if size != after[axis]}
-    return _all_but(tracker, node, cut, "slices them")
+    whole = {a: b for b, a in enumerate(origins) if a is not None and before[a] == after[b]}
+    passed = _all_but(tracker, node, set(range(len(before))) - set(whole), "slices them")
+    return {whole[axis]: ids for axis, ids in passed.items()}
 
 
 @rule("Max", "Mean", "Sum")

@@ -68,18 +68,16 @@ def _trace(model: Any, input_shape: Any) -> FlatGraph:
     # Traced apart from any graph that is being built, unless the variables live in that graph.
     with tf.init_scope():
         try:
-            traced = tf.function(forward, autograph=not is_keras).get_concrete_function(*specs)
+            tf.function(forward, autograph=not is_keras).get_concrete_function(*specs)
         except (TypeError, ValueError, NotImplementedError) as error:
             raise MorphtoolsError(
                 f"Model {name!r} could not be traced with tf.function on {specs}: {error}"
             ) from error
     if isinstance(model, keras.Layer):
         keras_internals.forget_losses(model)
-    graph = tensor_adapter.from_tensors(
+    return tensor_adapter.from_tensors(
         output_tensors(outputs), name=name, layer_names=_layer_names(model) if is_keras else None
     )
-    del traced  # Its graph is taken apart when it goes, so it had to live until now.
-    return graph
 
 
 def _inference_argument(model: Any) -> dict[str, bool]:

@@ -22,7 +22,6 @@ class TensorGraph(FlatGraph):
     """A flat graph, with the value of the first output of each op that it was made from."""
 
     ops: Mapping[tf.Operation, Value]
-    tf_graph: tf.Graph
 
 
 def from_tensors(
@@ -58,7 +57,6 @@ def from_tensors(
         pins=pins,
         batch_size=_batch_size(nodes),
         ops=flattener.ops,
-        tf_graph=outputs[0].graph,
     )
 
 

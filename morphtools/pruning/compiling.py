@@ -25,7 +25,7 @@ def compile_afresh(
     arguments = keras_internals.compile_arguments(original)
     optimizer = optimizer or original.optimizer
     with model.distribute_strategy.scope():
-        # Metrics hold state, so the two models can't share them.
+        # Metrics hold state, so each model gets its own.
         for key in ("metrics", "weighted_metrics"):
             arguments[key] = keras.tree.map_structure(_fresh_metric, arguments[key])
         model.compile(**arguments | {"optimizer": optimizer and _fresh_optimizer(optimizer, twins)})
@@ -35,8 +35,11 @@ def compile_afresh(
 
 
 def _fresh_metric(metric: Any) -> Any:
-    is_stateful = isinstance(metric, keras.metrics.Metric)
-    return type(metric).from_config(metric.get_config()) if is_stateful else metric
+    # One with no config of its own would come back with default arguments, so it is shared.
+    has_config = isinstance(metric, keras.metrics.Metric) and (
+        type(metric).__module__.startswith("keras.") or "get_config" in vars(type(metric))
+    )
+    return type(metric).from_config(metric.get_config()) if has_config else metric
 
 
 def _fresh_optimizer(optimizer: Any, twins: Twins = ()) -> keras.Optimizer:

@@ -92,6 +92,12 @@ class Analysis(Generic[Graph]):
         if not self.prunable and not may_be_empty:
             raise MorphtoolsError(self.why_nothing_is_prunable())
 
+    @functools.cached_property
+    def v1_graph(self) -> tf.Graph | None:
+        """The graph whose sessions hold the weights, or None if they are eager."""
+        weights = self.graph.weights
+        return _handles.v1_graph_of(weights[0].variable) if weights else None
+
     def cost_of(self, keep: np.ndarray) -> float:
         """Returns the cost with only the channels of the mask `keep`."""
         return self.cost(self.channels.counts(keep))
@@ -153,8 +159,7 @@ class Analysis(Generic[Graph]):
         return f"without a {self.scoring.needs} to score them by"
 
     def _read_sources(self, session: Any) -> list[np.ndarray]:
-        sources = self.scoring.sources
-        graph = _handles.v1_graph_of(sources[0].weight.variable)
+        sources, graph = self.scoring.sources, self.v1_graph
         if graph is None:
             with tf.init_scope():
                 return [source.read()[0].numpy() for source in sources]

@@ -8,6 +8,7 @@ import numpy as np
 import tensorflow as tf
 from scipy import sparse
 
+from morphtools import _handles
 from morphtools.costs.cost import Cost
 from morphtools.regularizers.analysis import Analysis
 from morphtools.regularizers.dense_scores import ScorePlan, Snapshot
@@ -19,18 +20,19 @@ class DenseTerm:
     """Builds the ops anew on each call, in whichever graph or replica is current."""
 
     def __init__(self, analysis: Analysis) -> None:
-        self.plan = ScorePlan(analysis)
-        self.form = dense_form(analysis.cost, self.plan)
+        self._graph = analysis.v1_graph
+        self._plan = ScorePlan(analysis)
+        self._form = dense_form(analysis.cost, self._plan)
 
     def cost(self) -> tf.Tensor:
         """Returns the cost of the channels that are alive."""
-        with tf.name_scope("morphtools_cost"):
-            return self.form.cost(Snapshot(self.plan))
+        with _handles.entered(self._graph), tf.name_scope("morphtools_cost"):
+            return self._form.cost(Snapshot(self._plan))
 
     def term(self) -> tf.Tensor:
         """Returns the sum over channels of score times marginal cost."""
-        with tf.name_scope("morphtools_term"):
-            return self.form.term(Snapshot(self.plan))
+        with _handles.entered(self._graph), tf.name_scope("morphtools_term"):
+            return self._form.term(Snapshot(self._plan))
 
 
 def dense_form(cost: Cost, plan: ScorePlan) -> "_Quadratic | _Roofline":

@@ -1,12 +1,12 @@
 """The public regularizer."""
 
+import numbers
 from collections.abc import Callable
 from typing import Any
 
 import keras
 import tensorflow as tf
 
-from morphtools import _handles
 from morphtools.channels.structure import Structure
 from morphtools.errors import MorphtoolsError, check_amount
 from morphtools.graph import adapters, keras_internals
@@ -94,7 +94,7 @@ class Regularizer:
             check_amount("strength", strength)
         if hasattr(self._model, "trainable_weights"):
             self._check_trainable()
-        self._set_loss(lambda: tf.cast(strength, tf.float32) * self.term())
+        self._set_loss(lambda: self.term() * _as_float32(strength))
 
     def detach(self) -> None:
         """Takes the term out of the model's losses, if it is there."""
@@ -105,8 +105,7 @@ class Regularizer:
             keras_internals.set_extra_loss(self._model, self, loss)
         elif adapters.is_tf_keras(self._model):
             keras_internals.set_tf_keras_loss(self._model, self, loss)
-        elif _handles.v1_graph_of(self._analysis.scoring.sources[0].weight.variable) is not None:
-            graph = tf.compat.v1.get_default_graph()
+        elif (graph := self._analysis.v1_graph) is not None:
             losses = graph.get_collection_ref(tf.compat.v1.GraphKeys.REGULARIZATION_LOSSES)
             losses[:] = [each for each in losses if each is not self._collected]
             if loss is not None:
@@ -126,3 +125,8 @@ class Regularizer:
                 f"No {scoring.needs} of model {self._model.name!r} is trainable, so the term would "
                 "have no effect. Set trainable=True on the layers that should shrink."
             )
+
+
+def _as_float32(strength: Any) -> Any:
+    # A number stays one, so that it joins whichever graph the term is in.
+    return float(strength) if isinstance(strength, numbers.Real) else tf.cast(strength, tf.float32)

@@ -86,7 +86,7 @@ def shrink(
     if steps_per_epoch is not None:
         check_count("steps_per_epoch", steps_per_epoch)
     keras_adapter.check_model(model)
-    _check_compiled(model)
+    _check_trainable(model)
 
     training = data.for_training(train, batch_size, steps_per_epoch)
     batch = data.first_batch(training.dataset, "train")
@@ -136,11 +136,16 @@ def shrink(
     )
 
 
-def _check_compiled(model: keras.Model) -> None:
+def _check_trainable(model: keras.Model) -> None:
     if not model.compiled:
         raise MorphtoolsError(
             f"shrink takes its loss and metrics from the model, and {model.name!r} is not "
             "compiled. Call model.compile(loss=..., metrics=...) first."
+        )
+    if not model.trainable_weights:
+        raise MorphtoolsError(
+            f"Model {model.name!r} has no trainable weights. Set model.trainable = True, or use "
+            "morphtools.prune, which does not train."
         )
 
 

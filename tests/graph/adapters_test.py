@@ -140,6 +140,7 @@ class V1GraphTest(parameterized.TestCase, tf.test.TestCase):
         session = tf1.Session(graph=graph)
         session.run(initialize)
         self.assertEqual(regularizer.structure(session), {"a": 5, "b": 3, "c": 5, "out": 4})
+        self.assertAllClose(session.run(regularizer.term()), term)
 
     @parameterized.parameters(None, 5)
     def test_cost_is_for_one_example_through_ops_that_move_the_batch(self, batch):

@@ -124,6 +124,23 @@ class ShrinkTest(parameterized.TestCase, tf.test.TestCase):
         self.assertAllEqual(result.model.get_layer("a").kernel, kernel)
         self.assertFalse(optimizer.built)
 
+    def test_metric_without_a_config_keeps_its_arguments(self):
+        class Constant(keras.metrics.Mean):
+            def __init__(self, value=0.0, **options):
+                super().__init__(**options)
+                self.constant = value
+
+            def update_state(self, y_true, y_pred, sample_weight=None):
+                super().update_state(self.constant)
+
+        model = perceptron(metrics=[Constant(7.0, name="seven")])
+        self.assertEqual(shrink(model, validation_data=(X, Y)).metrics_after["seven"], 7)
+
+    def test_inside_the_strategys_scope(self):
+        with devices.mirrored_strategy().scope():
+            result = shrink(perceptron(), (X[:128], Y[:128]), score="gate")
+        self.assertLessEqual(catalogue.count_flops(result.model), 0.3 * result.cost_before)
+
     def test_mixed_float16(self):
         self.addCleanup(keras.config.set_dtype_policy, "float32")
         keras.config.set_dtype_policy("mixed_float16")
@@ -216,6 +233,12 @@ class RefusalTest(parameterized.TestCase):
         ):
             shrink(perceptron(), budget=0.001)
         loop.assert_not_called()
+
+    def test_frozen_model(self):
+        model = perceptron()
+        model.trainable = False
+        with self.assertRaisesRegex(mt.MorphtoolsError, "no trainable weights"):
+            shrink(model)
 
     def test_model_without_a_loss(self):
         with self.assertRaisesRegex(mt.MorphtoolsError, "not compiled"):

@@ -10,6 +10,7 @@ from absl.testing import parameterized
 
 import morphtools as mt
 from morphtools.v1.network_regularizers import flop_regularizer
+from morphtools.v1.probabilistic_gating import activation_gating
 from morphtools.v1.tools import checkpoints, configurable_ops, expansion, structure_exporter
 from tests.v1_graphs import v1_graph
 
@@ -95,6 +96,26 @@ class RoundTripTest(parameterized.TestCase, tf.test.TestCase):
         rows, columns = np.arange(9) % 3 != 1, np.arange(12) % 3 != 1
         expected = tf.train.load_variable(wide, slot)[:, :, rows][..., columns]
         self.assertAllEqual(tf.train.load_variable(narrow, slot), expected)
+
+
+class GatedCheckpointTest(tf.test.TestCase):
+    def test_narrower_gated_model_restores(self):
+        def build(width):
+            gate = activation_gating.gated_relu_activation()
+            x = slim.conv2d(tf.ones([1, 1, 1, 2]), width, 1, activation_fn=gate, scope="a")
+            return [slim.conv2d(x, 3, 1, scope="b").op]
+
+        wide, narrow = (os.path.join(self.create_tempdir().full_path, name) for name in "wn")
+        with v1_graph(), tf1.Session() as session:
+            ends = build(4)
+            session.run(tf1.global_variables_initializer())
+            tf1.train.Saver().save(session, wide)
+            structure = mt.Structure({"a/Conv2D": [0, 3]}, {"a/Conv2D": 4})
+            checkpoints.prune_checkpoint(ends, structure, wide, narrow)
+        with v1_graph():
+            build(2)
+            expected = {v.op.name: v.shape.as_list() for v in tf1.global_variables()}
+        self.assertEqual(dict(tf.train.list_variables(narrow)), expected)
 
 
 class SmallGraphTest(parameterized.TestCase, tf.test.TestCase):

@@ -70,12 +70,7 @@ class OpRegularizerManager:
     @contextlib.contextmanager
     def building(self, name: str) -> Iterator[None]:
         """Enters the model's graph, unless it or a loop in it is being built, and a name scope."""
-        *_, root = _handles.enclosing_graphs(self.analysis.graph.tf_graph)
-        is_inside = root in _handles.enclosing_graphs(tf.compat.v1.get_default_graph())
-        with contextlib.ExitStack() as stack:
-            if not is_inside:
-                stack.enter_context(root.as_default())
-            stack.enter_context(tf.name_scope(name))
+        with _handles.entered(self.analysis.v1_graph), tf.name_scope(name):
             yield
 
     def snapshot(self) -> Snapshot:

@@ -6,10 +6,12 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from morphtools import tpu_util
 from morphtools.channels.channel_map import map_channels
 from morphtools.channels.structure import Structure
 from morphtools.costs.products import find_products
 from morphtools.errors import MorphtoolsError
+from morphtools.graph.flat import weight_behind
 from morphtools.pruning.surgery import Kept, kept_parts, take
 from morphtools.v1.network_regularizers._base import Ops, flat_graph
 from morphtools.v1.tools import _layers
@@ -59,6 +61,13 @@ def prune_checkpoint(output_boundary: Ops, structure: Any, checkpoint: str, out:
         cuts[name] = kept
         siblings = (f"{name.rpartition('/')[0]}/{each}" for each in _STATISTICS)
         cuts |= {each: kept for each in siblings if shapes.get(each) == weight.shape}
+
+    for node in graph.nodes:
+        # A gate in training keeps the mask that it drew in a variable.
+        if node.type == "Gate" and (logits := weight_behind(node.inputs[0])):
+            mirror = tpu_util.var_store.get(node.op.inputs[2])
+            if mirror is not None and mirror.op.name in shapes:
+                cuts[mirror.op.name] = parts[logits]
 
     arrays = {}
     for name, shape in shapes.items():

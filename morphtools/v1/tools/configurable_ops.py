@@ -54,7 +54,7 @@ _MORE_FUNCTIONS: Functions = {"conv2d_transpose": slim.conv2d_transpose, "conv3d
 # What each method's op is called, after its scope.
 _OP_NAMES = {
     "conv2d": ["Conv2D"],
-    "conv2d_transpose": ["conv2d_transpose", "conv2d_transpose_1"],  # With an open batch size.
+    "conv2d_transpose": ["conv2d_transpose", "conv2d_transpose_1"],  # Numbered in some graphs.
     "conv3d": ["Conv3D"],
     "fully_connected": ["MatMul"],
     "separable_conv2d": ["separable_conv2d"],
@@ -187,7 +187,10 @@ class ConfigurableOps:
         if default is None:  # A depthwise conv, whose input sets its width.
             return self._follower(method, args, kwargs)
         name, width = _parameterization.width_for(
-            [f"{scope}/{op}" for op in _OP_NAMES[method]], default, self._parameterization, self._rule
+            [f"{scope}/{op}" for op in _OP_NAMES[method]],
+            default,
+            self._parameterization,
+            self._rule,
         )
         self._constructed_ops[name] = width
         if width == 0 or is_vanished(_inputs(args, kwargs)):
