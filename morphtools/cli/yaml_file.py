@@ -1,6 +1,8 @@
 """Reads a YAML file of settings as people write it."""
 
+import codecs
 import pathlib
+import re
 from typing import Any
 
 import yaml
@@ -28,18 +30,36 @@ class _Loader(yaml.BaseLoader):
 
 def read_settings(path: pathlib.Path) -> dict[str, Any]:
     """Returns the file's keys in lower case, with their values. Keys with no value are left out."""
+    text = _read_text(path)
     try:
-        # Given bytes, PyYAML follows a byte-order mark to UTF-8 or UTF-16.
-        content = yaml.load(path.read_bytes(), _Loader)
-    except OSError as error:
-        raise MorphtoolsError(f"Cannot read {path}: {error.strerror}.") from error
+        content = yaml.load(text, _Loader)
     except yaml.MarkedYAMLError as error:
-        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
-        raise MorphtoolsError(f"{path}{line}: {error.problem}.") from error
+        index = error.problem_mark.line if error.problem_mark else 0
+        line = "".join(text.splitlines()[index : index + 1])
+        raise MorphtoolsError(
+            f"{path}, line {index + 1}: {error.problem}. The line reads: {line[:80]!r}"
+        ) from error
     except yaml.YAMLError as error:
-        raise MorphtoolsError(f"{path} is not UTF-8 or UTF-16 text. Save it as UTF-8.") from error
+        raise _not_text(path) from error
     except RecursionError as error:
         raise MorphtoolsError(f"{path} is nested too deeply to be a run config.") from error
     if not isinstance(content, dict):
         raise MorphtoolsError(f"{path} must hold lines of the form `key: value`, and has none.")
     return {key: value for key, value in content.items() if value is not None}
+
+
+def _read_text(path: pathlib.Path) -> str:
+    try:
+        data = path.read_bytes()
+        is_utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+        text = data.decode("utf-16" if is_utf16 else "utf-8-sig")
+    except OSError as error:
+        raise MorphtoolsError(f"Cannot read {path}: {error.strerror}.") from error
+    except UnicodeDecodeError as error:
+        raise _not_text(path) from error
+    # Text copied from a web page has no-break spaces where YAML needs plain ones.
+    return re.sub(r"(?m)(^|:)[ \xa0]+", lambda match: match[0].replace("\xa0", " "), text)
+
+
+def _not_text(path: pathlib.Path) -> MorphtoolsError:
+    return MorphtoolsError(f"{path} is not UTF-8 or UTF-16 text. Save it as UTF-8.")

@@ -75,6 +75,9 @@ class ConfigTest(parameterized.TestCase):
         self.assertEqual(config.out, self.folder / "runs" / "run")
         self.assertEqual((config.cost, config.loss, config.round_to), ("flops", None, 8))
 
+    def test_no_break_space_after_a_key(self):
+        self.assertEqual(self.read(f"{SOURCES}budget:\xa00.5").budget, 0.5)
+
     def test_home_folder(self):
         self.assertEqual(self.read(f"{SOURCES}budget: 1\nout: ~/x").out, pathlib.Path.home() / "x")
 
@@ -93,6 +96,7 @@ class ConfigTest(parameterized.TestCase):
         (f"{SOURCES}budget: [1", "line 3"),
         ("model: gone.keras\ndata: a:b\nbudget: 1", "model: .*gone.keras does not exist"),
         ("model: !!python/object/apply:os.getcwd []\ndata: a:b\nbudget: 1", "expected a path"),
+        ("```yaml\nbudget: 1\n```", "line 1: .* reads: '```yaml'"),
         ("", "key: value"),
         (b"model: caf\xe9", "Save it as UTF-8"),
     )
