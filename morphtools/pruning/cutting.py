@@ -44,8 +44,8 @@ def _noise(graph: KerasGraph) -> Any:
             return tf.cast(rng.uniform(size=shape), spec.dtype)
         if spec.dtype == tf.uint8:
             return tf.cast(rng.integers(256, size=shape), spec.dtype)
-        # Other types are mostly ids or text, where zero is the one value sure to be valid.
-        return tf.zeros(shape, spec.dtype)
+        # The rest are ids, flags or text. An id of 0 often means padding, and is masked out.
+        return tf.fill(shape, "a") if spec.dtype == tf.string else tf.ones(shape, spec.dtype)
 
     return keras.tree.map_structure(draw, graph.input_specs)
 

@@ -126,6 +126,16 @@ class RebuildTest(tf.test.TestCase):
         self.assertAllClose(small(feed), model(feed))
         self.assertEqual(small.name, "net")
 
+    def test_model_of_masked_ids(self):
+        body = [layers.Dense(6), layers.BatchNormalization(), layers.GlobalAveragePooling1D()]
+        embedding = [keras.Input((3,), dtype="int32"), layers.Embedding(9, 4, mask_zero=True)]
+        model = keras.Sequential([*embedding, *body, layers.Dense(2)])
+        catalogue.kill(body[1], [0, 1])
+        result, ids = mt.prune(model), np.array([[5, 2, 0]])
+        self.assertEqual(result.model.layers[1].units, 4)
+        self.assertAllClose(result.model(ids), model(ids))
+        self.assertLess(result.output_shift, 1e-5)
+
     def test_names_nested_layers_by_path(self):
         structure = mt.prune(catalogue.build("shared_and_nested")).structure
         self.assertContainsSubset(["conv", "block/conv", "tail/conv"], structure)
