@@ -65,7 +65,7 @@ def _trace(model: Any, input_shape: Any) -> FlatGraph:
             result = model(*inputs, **_inference_argument(model))
         outputs[:] = [each for each in tf.nest.flatten(result) if tf.is_symbolic_tensor(each)]
 
-    # Traced apart from any graph that is being built, unless the variables live in that graph.
+    # Traced apart from any function that is being built.
     with tf.init_scope():
         try:
             tf.function(forward, autograph=not is_keras).get_concrete_function(*specs)

@@ -55,7 +55,7 @@ def from_tensors(
         nodes=nodes,
         weights=list(flattener.weights.values()),
         pins=pins,
-        batch_size=_batch_size(nodes),
+        batch_size=_batch_size(nodes, sources),
         ops=flattener.ops,
     )
 
@@ -94,7 +94,14 @@ def _name_layers(nodes: Sequence[Node], given: Mapping[int, str]) -> None:
         node.layer = names[key]
 
 
-def _batch_size(nodes: Sequence[Node]) -> int:
+def _batch_size(nodes: Sequence[Node], sources: Sequence[Value]) -> int:
+    """Returns the leading size of the input, of which the first layer may see a multiple."""
+    seen = _first_layers_batch(nodes)
+    leading = (value.shape[0] for value in sources if value.shape and len(value.shape) > 1)
+    return next((size for size in leading if size and seen % size == 0), seen)
+
+
+def _first_layers_batch(nodes: Sequence[Node]) -> int:
     """Returns the leading size of what the first convolution or dense layer is given."""
     for node in nodes:
         if node.type not in KERNEL_OPS or not node.is_activation:

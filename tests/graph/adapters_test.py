@@ -152,6 +152,14 @@ class V1GraphTest(parameterized.TestCase, tf.test.TestCase):
             macs = 49 * (9 * 2 * 4 + 4 * 6) + 2 * (49 * 4 * 6 * 3 + 196 * 3 * 2)
             self.assertEqual(run_on_host(cost), 2 * macs)
 
+    @parameterized.parameters(None, 2)
+    def test_frames_folded_into_the_batch_all_count(self, batch):
+        with v1_graph():
+            frames = tf.reshape(tf1.placeholder(tf.float32, (batch, 6, 4, 4, 2)), [-1, 4, 4, 2])
+            logits = slim.conv2d(slim.conv2d(frames, 3, 1), 5, 1)
+            cost = mt.Regularizer(logits, "group_lasso").cost()
+            self.assertEqual(run_on_host(cost), 2 * 6 * 16 * (2 * 3 + 3 * 5))
+
     @parameterized.parameters(False, True)
     def test_loop_inside_the_model_is_frozen_and_named(self, control_flow_v2):
         with v1_graph(control_flow_v2):
