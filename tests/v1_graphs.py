@@ -13,6 +13,7 @@ def v1_graph(control_flow_v2=True):
     (tf1.enable_control_flow_v2 if control_flow_v2 else tf1.disable_control_flow_v2)()
     try:
         with tf.Graph().as_default() as graph:
+            tf1.set_random_seed(0)
             yield graph
     finally:
         tf1.enable_control_flow_v2()

@@ -55,9 +55,9 @@ class RoundTripTest(parameterized.TestCase, tf.test.TestCase):
             logits = resnet(slim, True, use_resource)
             regularizer = flop_regularizer.GammaFlopsRegularizer([logits.op], 1e-3)
             exporter = structure_exporter.StructureExporter(regularizer.op_regularizer_manager)
-            step = train_op(
-                tf.reduce_mean(logits**2) + 1e-6 * regularizer.get_regularization_term()
-            )
+            # Targets that differ by image, so that the outputs depend on the input.
+            loss = tf.reduce_mean((logits - IMAGES[:, 0, :4, 0]) ** 2)
+            step = train_op(loss + 1e-6 * regularizer.get_regularization_term())
             session.run(tf1.global_variables_initializer())
             for _ in range(5):
                 session.run(step)
