@@ -5,10 +5,11 @@ from collections.abc import Callable, MutableMapping
 from typing import Any
 
 from morphtools.channels import rules
+from morphtools.channels.channel_map import full_size
 from morphtools.costs import kinds
 from morphtools.costs.cost import Bilinear
 from morphtools.costs.hardware import HARDWARE, Hardware
-from morphtools.costs.products import Product, full_size
+from morphtools.costs.products import Product
 from morphtools.errors import MorphtoolsError, check_amount
 from morphtools.regularizers import scores
 

@@ -36,6 +36,11 @@ class Axis:
         return frozenset(group for group, _ in self.runs)
 
 
+def full_size(width: Axis | int) -> int:
+    """Returns a width before any pruning."""
+    return len(width.ids) if isinstance(width, Axis) else width
+
+
 @dataclasses.dataclass(frozen=True)
 class ChannelMap:
     """The result of the analysis.

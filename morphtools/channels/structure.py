@@ -8,7 +8,7 @@ import numpy as np
 import pydantic
 
 from morphtools import _files
-from morphtools.channels.channel_map import Axis, ChannelMap
+from morphtools.channels.channel_map import Axis, ChannelMap, full_size
 from morphtools.errors import MorphtoolsError, suggestion
 
 FORMAT = "morphtools.structure"
@@ -108,7 +108,7 @@ class Structure(dict[str, int]):
                     f"model. {suggestion(name, layers)}"
                 )
             axis = layers[name]
-            size = len(axis.ids) if isinstance(axis, Axis) else axis
+            size = full_size(axis)
             if size != self.original[name] or self[name] != len(indices):
                 raise MorphtoolsError(
                     f"The structure keeps {len(indices)} of {self.original[name]} channels of "

@@ -4,10 +4,10 @@ import math
 from collections.abc import Sequence
 from typing import cast
 
-from morphtools.channels.channel_map import Axis, ChannelMap
+from morphtools.channels.channel_map import Axis, ChannelMap, full_size
 from morphtools.costs.cost import Charge
 from morphtools.costs.hardware import Hardware
-from morphtools.costs.products import Product, full_size, is_static
+from morphtools.costs.products import Product, is_static
 from morphtools.graph.flat import FUSED_NORM_OPS, FlatGraph, Node, Value
 
 _ADDS = frozenset({"Add", "AddN", "AddV2"})

@@ -41,11 +41,6 @@ class Product:
         return self.taps * self.positions
 
 
-def full_size(width: Width) -> int:
-    """Returns a width before any pruning."""
-    return len(width.ids) if isinstance(width, Axis) else width
-
-
 def find_products(graph: FlatGraph, channels: ChannelMap) -> tuple[list[Product], list[str]]:
     """Returns the products that depend on the model's input, and the layers that went uncounted.
 
@@ -141,3 +136,8 @@ def _sizes(value: Value) -> Sequence[int]:
 def output_axes(products: Iterable[Product]) -> dict[str, Width]:
     """Returns each layer's output channels: those of its last product with a kernel."""
     return {each.node.layer: each.outputs for each in products if each.layout is not None}
+
+
+def made_groups(products: Iterable[Product]) -> set[int]:
+    """Returns the groups that are output channels of some product."""
+    return {g for each in products if isinstance(each.outputs, Axis) for g in each.outputs.groups}

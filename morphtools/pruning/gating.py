@@ -7,8 +7,8 @@ import keras
 import numpy as np
 from keras import activations, layers
 
-from morphtools.channels.channel_map import Axis, ChannelMap, map_channels
-from morphtools.costs.products import find_products
+from morphtools.channels.channel_map import ChannelMap, map_channels
+from morphtools.costs.products import find_products, made_groups
 from morphtools.errors import MorphtoolsError
 from morphtools.graph import gates, keras_adapter, keras_layers
 from morphtools.graph.flat import Value
@@ -41,9 +41,7 @@ def add_gates(model: keras.Model, *, input_shape: Any = None, **gate_options: An
 def gated_copy(graph: KerasGraph, channels: ChannelMap, **gate_options: Any) -> Surgery:
     """Copies the whole model, with gates wherever it has none yet."""
     readers = _readers(graph)
-    products = find_products(graph, channels)[0]
-    made = {g for each in products if isinstance(each.outputs, Axis) for g in each.outputs.groups}
-    free = made - channels.frozen.keys()
+    free = made_groups(find_products(graph, channels)[0]) - channels.frozen.keys()
     added: dict[int, list[keras.Layer]] = {}
     for layer, _, outputs in graph.calls:
         is_norm = isinstance(layer, layers.BatchNormalization)

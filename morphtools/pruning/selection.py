@@ -1,5 +1,7 @@
 """Chooses which channels to keep: the alive ones, or the best that fit a budget."""
 
+import bisect
+
 import numpy as np
 
 from morphtools.errors import check_count
@@ -105,14 +107,10 @@ class Selector:
         return [(group, size) for *_, group, size in sorted(ranked)]
 
     def _steps_needed(self, counts: np.ndarray, steps: list[Step], target: float) -> int:
-        low, high = 0, len(steps)
-        while low < high:
-            middle = (low + high) // 2
-            if self._analysis.cost(_after(counts, steps[:middle])) <= target:
-                high = middle
-            else:
-                low = middle + 1
-        return low
+        def fits(taken: int) -> bool:
+            return self._analysis.cost(_after(counts, steps[:taken])) <= target
+
+        return bisect.bisect_left(range(len(steps)), True, key=fits)
 
     def _give_back(self, counts: np.ndarray, taken: list[Step], target: float) -> np.ndarray:
         """Undoes the steps that the target leaves room for, the most harmful first."""

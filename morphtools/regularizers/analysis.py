@@ -13,7 +13,7 @@ from morphtools.channels.channel_map import Axis, map_channels
 from morphtools.channels.structure import Structure
 from morphtools.costs.cost import Cost
 from morphtools.costs.kinds import COSTS
-from morphtools.costs.products import find_products, output_axes
+from morphtools.costs.products import find_products, made_groups, output_axes
 from morphtools.errors import MorphtoolsError, abridge, check_amount, look_up
 from morphtools.graph import marking
 from morphtools.graph.marking import Graph
@@ -75,12 +75,7 @@ class Analysis(Generic[Graph]):
 
         self._readings: list[tf.Tensor] = []
         self._scored = {group for source in self.scoring.sources for group in source.axis.groups}
-        made = {
-            g
-            for each in self.products
-            if isinstance(each.outputs, Axis)
-            for g in each.outputs.groups
-        }
+        made = made_groups(self.products)
         free = (self._scored & made) - channels.frozen.keys() - self.scoring.unreliable.keys()
         self.prunable = sorted(free) if self.full_cost else []
         if uncounted:

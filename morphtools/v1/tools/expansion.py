@@ -2,9 +2,8 @@
 
 from typing import Any
 
-from morphtools.channels.channel_map import Axis
+from morphtools.channels.channel_map import Axis, full_size
 from morphtools.channels.structure import Structure
-from morphtools.costs.products import full_size
 from morphtools.errors import MorphtoolsError
 from morphtools.regularizers import budgets
 from morphtools.v1.framework.op_regularizer_manager import OpRegularizerManager
