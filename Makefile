@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 OUT ?= runs/demo
 
-.PHONY: demo test bench lint clean
+.PHONY: demo test bench sweep lint clean
 
 demo: $(VENV)/.demo
 	$(BIN)/morphtools demo --out "$(OUT)" --overwrite
@@ -13,6 +13,10 @@ test: $(VENV)/.dev
 
 bench: $(VENV)/.dev
 	TF_CPP_MIN_LOG_LEVEL=3 $(BIN)/python -m benchmarks.regularizer_speed
+	TF_CPP_MIN_LOG_LEVEL=3 $(BIN)/python -m benchmarks.pruning_speed
+
+sweep: $(VENV)/.dev
+	TF_CPP_MIN_LOG_LEVEL=3 $(BIN)/python -m benchmarks.applications
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

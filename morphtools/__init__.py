@@ -10,10 +10,12 @@ if TYPE_CHECKING:
     from morphtools.channels.structure import Structure
     from morphtools.graph.gates import Gate, gate
     from morphtools.graph.loading import load
+    from morphtools.inspection.explain import explain
     from morphtools.pruning.gating import add_gates
     from morphtools.pruning.prune import prune
     from morphtools.pruning.result import Result
     from morphtools.regularizers.regularizer import Regularizer
+    from morphtools.training.restoring import restore
     from morphtools.training.shrink import shrink
 
 __version__ = "0.1.0"
@@ -26,10 +28,12 @@ __all__ = [
     "Result",
     "Structure",
     "add_gates",
+    "explain",
     "extend",
     "gate",
     "load",
     "prune",
+    "restore",
     "shrink",
     "tpu_util",
 ]
@@ -41,9 +45,11 @@ _HOMES = {
     "Result": "pruning.result",
     "Structure": "channels.structure",
     "add_gates": "pruning.gating",
+    "explain": "inspection.explain",
     "gate": "graph.gates",
     "load": "graph.loading",
     "prune": "pruning.prune",
+    "restore": "training.restoring",
     "shrink": "training.shrink",
 }
 

@@ -2,11 +2,16 @@
 
 import gc
 import weakref
+from collections.abc import Callable
 from typing import Any
 
 import tensorflow as tf
+from tensorflow.python.checkpoint import checkpoint
 from tensorflow.python.distribute import packed_distributed_variable
+from tensorflow.python.eager import record
+from tensorflow.python.framework import ops
 from tensorflow.python.ops import resource_variable_ops
+from tensorflow.python.saved_model import save_context
 
 CALL_OPS = frozenset({"PartitionedCall", "StatefulPartitionedCall"})
 _PACKED_OWNER = "_morphtools_owner"
@@ -28,6 +33,11 @@ def function_graph(graph: tf.Graph, name: str) -> tf.Graph | None:
     return None
 
 
+def scratch_graph() -> tf.Graph:
+    """Returns an empty graph that captures eager variables, as the body of a function does."""
+    return tf.__internal__.FuncGraph("morphtools_trace")
+
+
 def function_bodies(op: tf.Operation) -> list[tf.Graph]:
     """Returns the bodies of the functions that a call, loop or cond runs."""
     functions = []
@@ -35,6 +45,11 @@ def function_bodies(op: tf.Operation) -> list[tf.Graph]:
         functions += tf.nest.flatten(op.get_attr(name))
     bodies = [function_graph(op.graph, function.name) for function in functions]
     return [body for body in bodies if body is not None]
+
+
+def loop_condition(op: tf.Operation) -> tf.Graph | None:
+    """Returns the function that tells a loop whether to go on."""
+    return function_graph(op.graph, op.get_attr("cond").name)
 
 
 def owner_of_handle(handle: tf.Tensor) -> tf.Variable | None:
@@ -72,3 +87,32 @@ def plain_variable(initial_value: tf.Tensor, **options: Any) -> tf.Variable:
 def control_flow_context(graph: tf.Graph) -> object:
     """Returns the v1 loop, cond or TPU computation that is being built, or None."""
     return graph._get_control_flow_context()
+
+
+def is_recording_gradients() -> bool:
+    """Returns whether a gradient tape is active."""
+    return record.could_possibly_record()
+
+
+def is_saving() -> bool:
+    """Returns whether a SavedModel is being written."""
+    return save_context.in_save_context()
+
+
+def on_trace_end(callback: Callable[[], None]) -> None:
+    """Calls back when the function that is being traced is complete."""
+    ops.add_exit_callback_to_default_func_graph(callback)
+
+
+def handle_in(graph: tf.Graph, variable: tf.Variable) -> tf.Tensor | None:
+    """Returns the tensor by which a graph writes to a variable, or to its first replica."""
+    primary = getattr(variable, "_primary", variable)
+    handle = primary.handle if hasattr(primary, "handle") else primary.op.outputs[0]
+    if tf.is_symbolic_tensor(handle) and handle.graph is graph:
+        return handle
+    return next((inner for outer, inner in getattr(graph, "captures", ()) if outer is handle), None)
+
+
+def checkpoint_graph(path: str) -> Any:
+    """Returns the proto of the objects in a checkpoint."""
+    return checkpoint.object_metadata(path)

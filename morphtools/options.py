@@ -50,16 +50,16 @@ class Options:
 _OWNERS = {"l1_fraction": "group_lasso", "hardware": "latency", "inference_batch": "latency"}
 
 
-def parse_options(given: dict[str, Any], score: str, cost: str) -> Options:
+def parse_options(given: dict[str, Any], score: str, *costs: str) -> Options:
     """Checks the keyword arguments of a public function."""
     names = [field.name for field in dataclasses.fields(Options)]
     for name in given:
         if name not in names:
             raise MorphtoolsError(f"Unknown argument {name!r}. {suggestion(name, names)}")
-        if _OWNERS.get(name, score) not in (score, cost):
+        if _OWNERS.get(name, score) not in (score, *costs):
             raise MorphtoolsError(
                 f"{name} applies to {_OWNERS[name]!r} only, and would do nothing with "
-                f"score={score!r} and cost={cost!r}."
+                f"score={score!r} and cost={costs[0]!r}."
             )
     return Options(**given)
 

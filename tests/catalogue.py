@@ -1,45 +1,25 @@
-"""Small Keras models that every property runs over, and independent ways to measure them."""
+"""Small models that every property runs over. Each builds in Keras 3 and in tf_keras."""
 
 import functools
 
-import keras
 import numpy as np
-import tensorflow as tf
-from keras import layers, ops
+
+from tests import kit, own_layers
+from tests.kit import conv, head, layers, library, norm, ops
 
 MODELS = {}
 
 
-def keras_model(*input_shapes):
-    """Turns `body(*inputs) -> outputs` into a function that builds the model."""
-
-    def decorate(body):
-        def build():
-            inputs = [keras.Input(shape) for shape in input_shapes]
-            return keras.Model(inputs[0] if len(inputs) == 1 else inputs, body(*inputs))
-
-        return build
-
-    return decorate
-
-
 def model(*input_shapes):
-    """Does the same, and adds the model to the catalogue."""
-    return lambda body: MODELS.setdefault(body.__name__, keras_model(*input_shapes)(body))
+    """Adds `body(*inputs) -> outputs` to the catalogue."""
+    return lambda body: MODELS.setdefault(body.__name__, kit.keras_model(*input_shapes)(body))
 
 
-def norm(x, name=None, activation="relu", **options):
-    x = layers.BatchNormalization(name=name and f"{name}_bn", **options)(x)
-    return layers.Activation(activation)(x) if activation else x
-
-
-def conv(x, width, name=None, size=3, activation="relu", **options):
-    x = layers.Conv2D(width, size, padding="same", name=name, **options)(x)
-    return norm(x, name, activation)
-
-
-def head(x):
-    return layers.Dense(5, name="logits")(layers.GlobalAveragePooling2D()(x))
+def build(name, seed=0, library="keras"):
+    """Builds a model of the catalogue, with weights that differ."""
+    with kit.using(library) as module:
+        module.utils.set_random_seed(seed)
+        return kit.randomize(MODELS[name](), seed)
 
 
 @model((12, 12, 3))
@@ -167,7 +147,8 @@ def moved_axes(x):
 @model((6, 6, 3))
 def activations(x):
     x = conv(x, 9, activation=None)
-    names = "elu gelu hard_swish leaky_relu mish selu softsign swish tanh"
+    names = "elu gelu leaky_relu mish selu softsign swish tanh"
+    names += " hard_swish" * hasattr(library, "ops")
     branches = [layers.Activation(name)(x) for name in names.split()]
     branches += [layers.PReLU(shared_axes=[1, 2])(x), ops.gelu(x, approximate=True)]
     x = layers.Maximum()([layers.Average()(branches), ops.minimum(x, 0.5), -ops.abs(x)])
@@ -193,20 +174,20 @@ def two_inputs_two_outputs(image, numbers):
 
 @model((6, 6, 3))
 def shared_and_nested(x):
-    block = keras.Sequential(
+    block = library.Sequential(
         [layers.Conv2D(9, 3, padding="same", name="conv"), layers.BatchNormalization()],
         name="block",
     )
-    inner = keras.Input((None, None, 9))
-    tail = keras.Model(inner, conv(inner, 8, "conv"), name="tail")
+    inner = library.Input((None, None, 9))
+    tail = library.Model(inner, conv(inner, 8, "conv"), name="tail")
     tail.get_layer("conv").trainable = False
     return head(tail(layers.ReLU()(block(conv(x, 6, "conv")) + block(conv(x, 6)))))
 
 
 def sequential():
-    stem = keras.Sequential([layers.Conv2D(9, 3), layers.BatchNormalization(), layers.ReLU()])
-    tail = keras.Sequential([layers.Conv2D(6, 3), layers.BatchNormalization(), layers.Flatten()])
-    return keras.Sequential([keras.Input((8, 8, 3)), stem, tail, layers.Dense(5)])
+    stem = library.Sequential([layers.Conv2D(9, 3), layers.BatchNormalization(), layers.ReLU()])
+    tail = library.Sequential([layers.Conv2D(6, 3), layers.BatchNormalization(), layers.Flatten()])
+    return library.Sequential([library.Input((8, 8, 3)), stem, tail, layers.Dense(5)])
 
 
 MODELS["sequential"] = sequential
@@ -232,98 +213,162 @@ def partly_frozen(x):
     return head(conv(conv(x, 4, "sliced", 1)[..., :3], 9, "also_free"))
 
 
+@model((6, 6, 3))
+def groups_of_several_sizes(x):
+    x = layers.Concatenate()([conv(x, 8), conv(x, 16)])
+    shared = layers.Conv2D(24, 3, padding="same", groups=2)
+    x = conv(x, 24, groups=4)
+    return head(conv(norm(shared(x)) + norm(shared(x * x)), 6, groups=3))
+
+
+@model((6, 6, 3))
+def equal_split(x):
+    left, right = ops.split(conv(x, 16, "whole"), 2, -1)
+    return head(conv(layers.Concatenate()([conv(right, 7), left]), 9))
+
+
+@model((6, 6, 3))
+def unequal_split_and_slices(x):
+    first, second, third = ops.split(conv(x, 18, "whole"), [4, 9], -1)
+    x = conv(layers.Concatenate()([third, conv(first, 6), second]), 15)
+    top, bottom = ops.split(x, 2, 1)
+    x = layers.Concatenate()([top[..., -5:], bottom[:, :, :, 2:9], top[..., :3]])
+    return head(conv(x, 6))
+
+
+@model((6, 6, 3))
+def gated_halves(x):
+    value, gate = ops.split(conv(x, 24, activation=None), 2, -1)
+    return head(conv(value * layers.Activation("sigmoid")(gate), 6))
+
+
+def shuffle(x):
+    *size, width = x.shape[1:]
+    x = layers.Permute((1, 2, 4, 3))(layers.Reshape((*size, 2, width // 2))(x))
+    return layers.Reshape((*size, width))(x)
+
+
+@model((4, 4, 3))
+def shufflenet(x):
+    x = conv(x, 24)
+    for _ in range(2):
+        left, right = ops.split(x, 2, -1)
+        x = shuffle(layers.Concatenate()([left, conv(conv(right, 9), 12, size=1)]))
+    return head(conv(x, 9))
+
+
+@model((8, 8, 3))
+def detector(x):
+    fine = conv(x, 9)
+    coarse = conv(fine, 9, strides=2)
+    level = library.Input((None, None, 9))
+    tower = library.Model(level, conv(level, 8))
+    boxes, classes = layers.Conv2D(8, 1), layers.Conv2D(6, 1)
+    levels = [tower(fine + layers.UpSampling2D()(coarse)), tower(coarse)]
+    return [
+        layers.Concatenate(axis=1)([layers.Reshape((-1, size))(last(each)) for each in levels])
+        for last, size in ((boxes, 4), (classes, 3))
+    ]
+
+
+@model((3, 6, 6))
+def channels_first(x):
+    first = {"data_format": "channels_first"}
+    x = norm(layers.Conv2D(9, 3, padding="same", **first)(x), axis=1)
+    x = layers.Concatenate(axis=1)([x, norm(layers.Conv2D(6, 1, **first)(x), axis=1)])
+    x = norm(layers.Conv2D(8, 3, **first)(x), axis=1)
+    return layers.Dense(5)(layers.Flatten(**first)(x))
+
+
+@model((6, 6, 3))
+def shared_reshape(x):
+    block = library.Sequential([layers.GlobalAveragePooling2D(), layers.Reshape((1, 1, 9))])
+    return head(conv(layers.Concatenate()([block(conv(x, 9)), block(conv(x, 9))]), 8, size=1))
+
+
+def encoder_block(x, heads, depth, hidden, name, **options):
+    attended = layers.MultiHeadAttention(heads, depth, name=f"{name}_attention", **options)(x, x)
+    x = layers.LayerNormalization()(x + attended)
+    widened = layers.Dense(hidden, "gelu", name=f"{name}_hidden")(x)
+    return layers.LayerNormalization()(x + layers.Dense(x.shape[-1])(widened))
+
+
+@model((5, 3))
+def transformer(x):
+    x = layers.Dense(6)(norm(layers.Dense(48)(norm(layers.Dense(24)(x)))))
+    x = encoder_block(encoder_block(x, 4, 3, 8, "one"), 1, 2, 8, "two", dropout=0.1)
+    return layers.Dense(5)(layers.GlobalAveragePooling1D()(x))
+
+
+@model((5, 3))
+def attention_between_norms(x):
+    x = norm(layers.EinsumDense("abc,cd->abd", (5, 12), bias_axes="d")(x))
+    x = norm(layers.MultiHeadAttention(3, 2)(x, x, use_causal_mask=True))
+    return layers.Dense(5)(layers.Flatten()(norm(layers.Dense(9)(x))))
+
+
+@model((5, 3))
+def recurrent(x):
+    x = layers.Dense(3)(norm(layers.Conv1D(24, 3, padding="same")(norm(layers.Dense(16)(x)))))
+    x = layers.Bidirectional(layers.LSTM(2, return_sequences=True))(x)
+    return layers.Dense(5)(norm(layers.Dense(9)(layers.GRU(3)(x))))
+
+
+@model((6, 6, 3))
+def own_code(x):
+    own = own_layers.of(library)
+    x = own.Scale(4)(conv(conv(x, 18), 4))
+    x = own.Block(4)(layers.GroupNormalization(2)(conv(x, 4, size=1)))
+    return head(conv(x, 12))
+
+
 def random_model(seed):
     """Composes blocks at random."""
     rng = np.random.default_rng(seed)
 
-    def width():
-        return int(rng.integers(2, 9))
+    def width(unit=1):
+        return unit * int(rng.integers(4, 10) if unit == 1 else rng.integers(2, 5))
 
     def channels(x):
         return x.shape[-1]
 
+    def split(x):
+        parts = ops.split(conv(x, width(4), size=1), 2 if rng.integers(2) else [3], -1)
+        return layers.Concatenate()([conv(parts[1], width()), parts[0]])
+
+    def excite(x):
+        gate = layers.Reshape((1, 1, channels(x)))(layers.GlobalAveragePooling2D()(x))
+        return x * layers.Conv2D(channels(x), 1, activation="sigmoid")(gate)
+
+    def nested(x):
+        inner = library.Input(x.shape[1:])
+        block = library.Model(inner, conv(inner, channels(x)))
+        return block(block(x))
+
     blocks = [
         lambda x: conv(x, width(), size=int(rng.integers(1, 4))),
+        lambda x: conv(x, width(), dilation_rate=2),
         lambda x: x + conv(conv(x, width()), channels(x)),
         lambda x: layers.Concatenate()([conv(x, width()), x]),
         lambda x: layers.Concatenate()([x, x]),
         lambda x: norm(layers.DepthwiseConv2D(1, depth_multiplier=int(rng.integers(1, 3)))(x)),
+        lambda x: norm(layers.SeparableConv2D(width(), 3, padding="same")(x)),
+        lambda x: norm(layers.Conv2DTranspose(width(), 3, padding="same")(x)),
         lambda x: norm(layers.Dense(width())(x)),
-        lambda x: layers.MaxPooling2D(2, 1, "same")(x),
-        lambda x: x * layers.Conv2D(channels(x), 1, activation="sigmoid")(x),
+        lambda x: layers.Dropout(0.1)(layers.MaxPooling2D(2, 1, "same")(x)),
+        lambda x: conv(conv(x, width(6), size=1), width(6), groups=int(rng.integers(2, 4))),
+        lambda x: shuffle(conv(x, width(4), size=1)),
+        lambda x: conv(x, 4 + width())[..., 1:-1],
+        split,
+        excite,
+        nested,
     ]
-    x = image = keras.Input((4, 4, 2))
+    x = image = library.Input((4, 4, 2))
     x = conv(x, width())
     for index in rng.integers(len(blocks), size=6):
         x = blocks[index](x)
     x = conv(x, 6, size=1)
-    return keras.Model(image, head(x) if seed % 2 else layers.Dense(3)(layers.Flatten()(x)))
+    return library.Model(image, head(x) if seed % 2 else layers.Dense(3)(layers.Flatten()(x)))
 
 
 MODELS.update({f"random_{seed}": functools.partial(random_model, seed) for seed in range(8)})
-
-
-def all_layers(model):
-    for layer in model.layers:
-        yield from all_layers(layer) if isinstance(layer, keras.Model) else [layer]
-
-
-def norms(model):
-    return [layer for layer in all_layers(model) if isinstance(layer, layers.BatchNormalization)]
-
-
-def inputs_for(model, examples=4, seed=0):
-    rng = np.random.default_rng(seed)
-    arrays = [rng.normal(size=(examples, *x.shape[1:])).astype("float32") for x in model.inputs]
-    return arrays[0] if len(arrays) == 1 else arrays
-
-
-def build(name, seed=0):
-    """Builds a model with weights that differ, so that a wrong slice changes its outputs."""
-    keras.utils.set_random_seed(seed)
-    return randomize(MODELS[name](), seed)
-
-
-def randomize(model, seed=0):
-    rng = np.random.default_rng(seed)
-    for weight in model.weights:
-        if weight.name in ("gamma", "moving_variance"):
-            signs = rng.choice([-1, 1, 1], weight.shape) if weight.name == "gamma" else 1
-            weight.assign(signs * rng.uniform(0.5, 1.5, weight.shape))
-        elif weight.name in ("alpha", "beta", "bias", "moving_mean"):
-            weight.assign(rng.uniform(-0.1, 0.3, weight.shape))
-    return model
-
-
-def kill(layer, channels):
-    """Zeroes gamma and beta on some of a batch norm's channels."""
-    for weight in (layer.gamma, layer.beta):
-        values = weight.numpy()
-        values[channels] = 0
-        weight.assign(values)
-
-
-def count_flops(model):
-    """Counts FLOPs layer by layer, from kernel sizes and Keras's own output shapes."""
-    total = 0
-
-    def count(layer, *args, **kwargs):
-        nonlocal total
-        if isinstance(layer, keras.Model):
-            return run(layer, args[0])
-        output = layer(*args, **kwargs)
-        if any(word in type(layer).__name__ for word in ("Conv", "Dense")):
-            pixels = args[0] if "Transpose" in type(layer).__name__ else output
-            kernels = sum(np.prod(w.shape) for w in layer.weights if "kernel" in w.name)
-            total += 2 * int(kernels) * int(np.prod(pixels.shape[1:-1]))
-        return output
-
-    def run(model, x):
-        if isinstance(model, keras.Sequential):
-            for layer in model.layers:
-                x = count(layer, x)
-            return x
-        return model._run_through_graph(x, call_fn=count)
-
-    run(model, tf.nest.map_structure(tf.constant, inputs_for(model, 1)))
-    return total

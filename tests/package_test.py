@@ -8,7 +8,7 @@ from absl.testing import absltest
 
 import morphtools as mt
 from morphtools.cli.config import RunConfig
-from tests import catalogue
+from tests import catalogue, kit
 
 ROOT = pathlib.Path(__file__).parents[1]
 
@@ -18,7 +18,7 @@ class PackageTest(absltest.TestCase):
         names = (
             "BudgetError MorphtoolsError Regularizer Result Structure load prune shrink tpu_util"
         )
-        names += " Gate add_gates extend gate"
+        names += " Gate add_gates explain extend gate restore"
         self.assertCountEqual(mt.__all__, names.split())
         for name in mt.__all__:
             self.assertEndsWith(getattr(mt, name).__name__, name)
@@ -28,13 +28,13 @@ class PackageTest(absltest.TestCase):
         folder = self.create_tempdir().full_path
         model = catalogue.build("chain")
         model.save(f"{folder}/model.keras")
-        x, y = catalogue.inputs_for(model, 16), np.arange(16) % 5
+        x, y = kit.inputs_for(model, 16), np.arange(16) % 5
         exec(
             re.sub(r'"(\w+\.keras)"', rf'"{folder}/\1"', code),
             {"x_train": x, "y_train": y, "x_val": x, "y_val": y},
         )
         small = keras.saving.load_model(f"{folder}/small.keras")
-        self.assertLessEqual(catalogue.count_flops(small), catalogue.count_flops(model) / 4)
+        self.assertLessEqual(kit.count_flops(small), kit.count_flops(model) / 4)
 
     def test_examples_in_the_manual(self):
         examples = [

@@ -2,7 +2,7 @@
 
 import dataclasses
 
-from morphtools.graph.flat import Node, Value, Weight, weight_behind
+from morphtools.graph.flat import CONTRACTION_OPS, Node, Value, Weight, weight_behind
 
 
 @dataclasses.dataclass(frozen=True)
@@ -19,6 +19,14 @@ class Layout:
     is_depthwise: bool = False
     is_transposed: bool = False
 
+    @property
+    def groups(self) -> int:
+        """The number of groups, each of which reads its own part of the input channels."""
+        if self.data.shape is None or self.kernel.shape is None:
+            return 1
+        width, rows = self.data.shape[self.data_axis], self.kernel.shape[self.kernel_in]
+        return width // rows if width and rows else 1
+
     def stored(self, kernel_axis: int) -> tuple[Weight, int] | None:
         """Returns the weight behind the kernel, if any, and where it has this channel axis."""
         weight = weight_behind(self.kernel)
@@ -26,13 +34,16 @@ class Layout:
             weight is None
             or self.kernel.shape is None
             or weight.shape[-2:] != self.kernel.shape[-2:]
+            or len(self.kernel.shape) - kernel_axis > len(weight.shape)
         ):
             return None
         return weight, kernel_axis - len(self.kernel.shape) + len(weight.shape)
 
 
-def layout_of(node: Node) -> Layout:
-    """Returns the layout of a node whose type is in `KERNEL_OPS`."""
+def layout_of(node: Node) -> Layout | None:
+    """Returns the layout of a product, or None for an einsum or the like that has no kernel."""
+    if node.type in CONTRACTION_OPS:
+        return _contraction_layout(node)
     output = node.outputs[0]
     if node.type == "MatMul":
         data, kernel = node.inputs
@@ -47,6 +58,47 @@ def layout_of(node: Node) -> Layout:
     data, kernel = node.inputs
     is_depthwise = node.type == "DepthwiseConv2dNative"
     return Layout(data, kernel, output, axis, axis, last - 1, last, is_depthwise)
+
+
+def labels_of(node: Node) -> list[list[object]]:
+    """Labels the axes of a contraction's operands, then of its result, as an einsum would.
+
+    An axis that is only broadcast gets a label of its own.
+    """
+    if node.type == "Einsum":
+        equation = node.attr("equation")
+    else:
+        left, right = "ji" if node.attr("adj_x") else "ij", "kj" if node.attr("adj_y") else "jk"
+        equation = f"...{left},...{right}->...ik"
+    shapes = [value.shape or () for value in (*node.inputs, node.outputs[0])]
+    labelled: list[list[object]] = []
+    for term, shape in zip(equation.replace("->", ",").split(","), shapes, strict=True):
+        head, _, tail = term.partition("...")
+        labelled.append([*head, *range(len(head) + len(tail) - len(shape), 0), *tail])
+    sizes = dict(zip(labelled[-1], shapes[-1], strict=True))
+    for labels, shape in zip(labelled[:-1], shapes, strict=False):
+        for axis, label in enumerate(labels):
+            if shape[axis] == 1 and sizes.get(label, 1) != 1:
+                labels[axis] = object()
+    return labelled
+
+
+def _contraction_layout(node: Node) -> Layout | None:
+    if [value.node.is_activation for value in node.inputs] not in ([True, False], [False, True]):
+        return None
+    *operands, result = labels_of(node)
+    pairs = zip(node.inputs, operands, strict=True)
+    (kernel, of_kernel), (data, of_data) = sorted(pairs, key=lambda p: p[0].node.is_activation)
+    summed = [label for label in of_kernel if label in of_data and label not in result]
+    made = [label for label in of_kernel if label not in of_data and label in result]
+    if not summed or not made or len(summed) + len(made) != len(of_kernel):
+        return None
+    # Of several axes the first is the channels, as the heads are in an attention kernel.
+    inputs, outputs = summed[0], made[0]
+    axes = of_data.index(inputs), result.index(outputs)
+    return Layout(
+        data, kernel, node.outputs[0], *axes, of_kernel.index(inputs), of_kernel.index(outputs)
+    )
 
 
 def channel_axis(node: Node, rank: int) -> int:

@@ -125,6 +125,15 @@ class Structure(dict[str, int]):
                     f"The structure cannot be applied to {name!r}: "
                     f"{_conflict(layers[name], wanted, channels)}."
                 )
+        counts = channels.counts(keep)
+        uneven = set(channels.families[counts != channels.balanced(counts)])
+        for name, axis in layers.items():
+            if isinstance(axis, Axis) and uneven.intersection(channels.families[[*axis.groups]]):
+                raise MorphtoolsError(
+                    f"The structure cannot be applied to {name!r}: it must keep equally many "
+                    "channels in each group of a grouped convolution, and in each part of an equal "
+                    "split."
+                )
         return keep
 
 

@@ -1,13 +1,30 @@
 """The working state that op rules write to while the channel map is built."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
-from morphtools.graph.flat import Node, Value
+from morphtools.graph.flat import Node, Shape, Value, Weight
 
 # For each axis of a tensor that could shrink, the channel id of each position along it.
 Axes = dict[int, np.ndarray]
+
+
+class Tie(NamedTuple):
+    """Ids that go with their partners, and the op that demands it, unless the user does."""
+
+    first: np.ndarray
+    second: np.ndarray
+    node: Node | None
+
+
+class Freeze(NamedTuple):
+    """Ids that must all stay, and the op that demands it, if one does."""
+
+    ids: np.ndarray
+    reason: str
+    node: Node | None = None
 
 
 class Tracker:
@@ -16,8 +33,13 @@ class Tracker:
     def __init__(self) -> None:
         self.count = 0
         self.axes: dict[Value, Axes] = {}
-        self.ties: list[tuple[np.ndarray, np.ndarray]] = []
-        self.freezes: list[tuple[np.ndarray, str]] = []
+        self.node: Node | None = None  # The op whose rule is running.
+        self.ties: list[Tie] = []
+        # Ties between ids of which equally many must stay, though not the same ones.
+        self.balances: list[Tie] = []
+        self.freezes: list[Freeze] = []
+        # For each kernel of a grouped convolution, the ids that all its groups read.
+        self.grouped: dict[Weight, np.ndarray] = {}
         # Why a value's other axes have no ids, for the report when something is tied to one.
         self.fixed_by: dict[Value, str] = {}
         # Values such as dropout noise, which take whatever shape they are asked for.
@@ -35,17 +57,33 @@ class Tracker:
     def tie(self, first: np.ndarray, second: np.ndarray) -> None:
         """Records that each channel of `first` stays or goes with its partner in `second`."""
         if first is not second:
-            self.ties.append((first, second))
+            self.ties.append(Tie(first, second, self.node))
+
+    def balance(self, parts: Sequence[np.ndarray]) -> None:
+        """Records that these equally long parts must stay equally long."""
+        self.balances += [Tie(parts[0], part, self.node) for part in parts[1:]]
 
     def freeze(self, ids: np.ndarray, reason: str) -> None:
         """Records that these channels must all stay."""
-        self.freezes.append((ids, reason))
+        self.freezes.append(Freeze(ids, reason, self.node))
 
     def freeze_axes(self, node: Node, value: Value, action: str, spare: Iterable[int] = ()) -> None:
         """Freezes all but the `spare` axes of one of a node's inputs, because of `action`."""
         for axis, ids in self.of(value).items():
             if axis not in spare:
                 self.freeze(ids, blame(node, action))
+
+    def pass_all_but(self, node: Node, changed: set[int], action: str) -> Axes:
+        """Passes the first input's axes on in place, but freezes those that the op changes."""
+        passed = {a: ids for a, ids in self.of(node.inputs[0]).items() if a not in changed}
+        self.freeze_axes(node, node.inputs[0], action, spare=passed)
+        return passed
+
+    def freeze_inputs(self, node: Node) -> Axes:
+        """Freezes all inputs of an op whose arguments are not constants."""
+        for value in node.inputs:
+            self.freeze_axes(node, value, "takes arguments that are known only at run time")
+        return {}
 
     def unify(self, node: Node, places: Iterable[tuple[Value, int]]) -> np.ndarray | None:
         """Ties axes that must stay equally long, and returns their ids, if any has ids."""
@@ -70,3 +108,14 @@ class Tracker:
 def blame(node: Node, action: str) -> str:
     """Words the reason for a freeze that `node` causes."""
     return f"held by the {node.type} op in {node.layer!r}, which {action}"
+
+
+def known_shape(value: Value) -> Shape:
+    """Returns the shape of a value that a rule was given, whose rank is always known."""
+    assert value.shape is not None
+    return value.shape
+
+
+def on(axis: int, ids: np.ndarray | None) -> Axes:
+    """Returns the axes of a value that has these ids, if any, on one axis."""
+    return {} if ids is None else {axis: ids}

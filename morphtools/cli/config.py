@@ -1,19 +1,18 @@
 """The run config: what `morphtools shrink` is told to do."""
 
 import dataclasses
-import fractions
 import pathlib
 import re
 from typing import Annotated, Any
 
 import pydantic
 
+from morphtools.cli import amounts
 from morphtools.cli.yaml_file import read_settings
 from morphtools.errors import MorphtoolsError, suggestion
 
 VERSION = 1
 
-_SUFFIXES = {"%": "1/100", "k": "1e3", "m": "1e6", "g": "1e9", "b": "1e9", "t": "1e12"}
 _FUNCTION = re.compile(r"(?P<module>[^\W\d]\w*(\.[^\W\d]\w*)*):(?P<name>[^\W\d]\w*)")
 
 
@@ -27,33 +26,6 @@ class Function:
 
     def __str__(self) -> str:
         return f"{self.module}:{self.name}"
-
-
-def _number(value: Any) -> Any:
-    """Reads 0.25, 25%, 1/4, 3e8 and 300M."""
-    if not isinstance(value, str):
-        return value
-    text = value.strip().lower()
-    if "," in text:
-        raise ValueError(
-            f"{value} has a comma. Write {value.replace(',', '.', 1)} for a decimal point, "
-            f"or {value.replace(',', '')} for thousands"
-        )
-    scale = _SUFFIXES.get(text[-1:])
-    numerator, slash, denominator = (text[:-1] if scale else text).partition("/")
-    try:
-        # Through float first, which bounds the exponent that Fraction has to expand.
-        number = fractions.Fraction(repr(float(numerator))) * fractions.Fraction(scale or 1)
-        return float(number / fractions.Fraction(repr(float(denominator))) if slash else number)
-    except (ValueError, ArithmeticError):
-        raise ValueError(f"expected a number such as 0.25, 25% or 300M, found {value!r}") from None
-
-
-def _budget(value: Any) -> Any:
-    number = _number(value)
-    if isinstance(value, str) and value.strip().endswith("%") and number > 1:
-        raise ValueError(f"a share of the cost can be at most 100%, found {value}")
-    return number
 
 
 def _keyword(value: Any) -> Any:
@@ -87,9 +59,9 @@ def _folder(info: pydantic.ValidationInfo) -> pathlib.Path:
 Source = Annotated[Function | pathlib.Path, pydantic.PlainValidator(_source)]
 Keyword = Annotated[str, pydantic.BeforeValidator(_keyword)]
 Names = Annotated[list[str] | None, pydantic.BeforeValidator(_listed)]
-Number = Annotated[float, pydantic.BeforeValidator(_number)]
+Number = Annotated[float, pydantic.BeforeValidator(amounts.number)]
 Positive = Annotated[Number, pydantic.Field(gt=0)]
-Count = Annotated[int, pydantic.Field(ge=1), pydantic.BeforeValidator(_number)]
+Count = Annotated[int, pydantic.Field(ge=1), pydantic.BeforeValidator(amounts.number)]
 
 
 class RunConfig(pydantic.BaseModel):
@@ -100,13 +72,14 @@ class RunConfig(pydantic.BaseModel):
     version: Count = VERSION
     model: Source
     data: Source
-    budget: Annotated[float, pydantic.Field(gt=0), pydantic.BeforeValidator(_budget)]
+    budget: Annotated[float, pydantic.Field(gt=0), pydantic.BeforeValidator(amounts.budget)]
     out: Annotated[pathlib.Path, pydantic.PlainValidator(_path)]
     epochs: Count = 3
     batch_size: Count = 64
     steps_per_epoch: Count | None = None
     learning_rate: Positive | None = None
     round_to: Count = 1
+    min_width: Count = 1
     cost: Keyword = "flops"
     score: Keyword = "gamma"
     l1_fraction: Number | None = None

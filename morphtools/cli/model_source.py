@@ -7,7 +7,7 @@ import keras
 from morphtools.cli import functions
 from morphtools.cli.config import Function, RunConfig
 from morphtools.errors import MorphtoolsError, look_up
-from morphtools.graph import keras_adapter, keras_internals
+from morphtools.graph import keras_adapter, keras_layers, libraries
 from morphtools.graph.loading import load
 
 
@@ -17,7 +17,8 @@ def load_model(config: RunConfig) -> keras.Model:
         functions.call(config.model) if isinstance(config.model, Function) else load(config.model)
     )
     keras_adapter.check_model(model)
-    own = keras_internals.compile_arguments(model) if model.compiled else {"optimizer": "adam"}
+    library, compiled = libraries.of(model).LIBRARY, libraries.of(model).compile_arguments(model)
+    own = compiled or {"optimizer": "adam"}
     changes: dict[str, Any] = {}
     if config.loss is not None:
         changes["loss"] = _loss(config.loss, config.from_logits, model)
@@ -29,8 +30,8 @@ def load_model(config: RunConfig) -> keras.Model:
             "such as `loss: sparse_categorical_crossentropy` to the run config."
         )
     if config.metrics is not None:
-        changes["metrics"] = [_metric(name) for name in config.metrics]
-    elif not model.compiled and "crossentropy" in (config.loss or ""):
+        changes["metrics"] = [_metric(name, library) for name in config.metrics]
+    elif not compiled and "crossentropy" in (config.loss or ""):
         changes["metrics"] = ["accuracy"]
     if changes and len(model.outputs) > 1:
         raise MorphtoolsError(
@@ -53,7 +54,7 @@ def _by_name(module: Any) -> dict[str, Any]:
 
 
 def _loss(name: str, from_logits: bool | None, model: keras.Model) -> keras.Loss:
-    losses = _by_name(keras.losses)
+    losses = _by_name(libraries.of(model).LIBRARY.losses)
     losses |= {"mse": losses["mean_squared_error"], "mae": losses["mean_absolute_error"]}
     kind = look_up("loss", name, {key: value for key, value in losses.items() if key != "loss"})
     if "crossentropy" not in name:
@@ -65,13 +66,10 @@ def _loss(name: str, from_logits: bool | None, model: keras.Model) -> keras.Loss
 
 def _gives_logits(model: keras.Model) -> bool:
     last = model.layers[-1]
-    activation = getattr(last, "activation", None)
-    if isinstance(last, keras.layers.Softmax) or activation in (
-        keras.activations.softmax,
-        keras.activations.sigmoid,
-    ):
+    activation = keras_layers.activation(last)
+    if keras_layers.kind(last) == "Softmax" or activation in ("softmax", "sigmoid"):
         return False
-    if activation is keras.activations.linear and hasattr(last, "kernel"):
+    if activation == "linear" and hasattr(last, "kernel"):
         return True
     raise MorphtoolsError(
         f"The model ends in {last.name!r} ({type(last).__name__}), which does not show whether it "
@@ -79,10 +77,10 @@ def _gives_logits(model: keras.Model) -> bool:
     )
 
 
-def _metric(name: str) -> Any:
+def _metric(name: str, library: Any) -> Any:
     if name in ("accuracy", "mae", "mse"):
         return name  # Keras picks the kind of accuracy that suits the labels.
-    metrics = _by_name(keras.metrics)
+    metrics = _by_name(library.metrics)
     try:
         return look_up("metric", name, metrics)()
     except TypeError as error:

@@ -17,6 +17,7 @@ from morphtools.cli.data_source import load_data
 from morphtools.cli.model_source import load_model
 from morphtools.costs.kinds import COSTS
 from morphtools.errors import MorphtoolsError
+from morphtools.graph.saving import save
 from morphtools.options import Options
 from morphtools.pruning.result import Result
 from morphtools.report import tables
@@ -35,7 +36,7 @@ def demo(out: pathlib.Path, overwrite: bool) -> None:
     _claim(out, (_SEED, *_OUTPUTS), overwrite)
     print("Training a small ResNet on handwritten digits.", file=sys.stderr)
     keras.utils.set_random_seed(RunConfig.model_fields["seed"].default)
-    _save(demo_parts.trained_resnet(), out / _SEED)
+    save(demo_parts.trained_resnet(), out / _SEED)
     print(f"Shrinking it to {DEMO_SETTINGS['budget']:.0%} of its FLOPs.", file=sys.stderr)
     config = RunConfig.model_validate({**DEMO_SETTINGS, "model": out / _SEED, "out": out})
     shrink(config, overwrite)
@@ -64,6 +65,7 @@ def shrink(config: RunConfig, overwrite: bool) -> None:
         cost=config.cost,
         score=config.score,
         round_to=config.round_to,
+        min_width=config.min_width,
         learning_rate=config.learning_rate,
         batch_size=config.batch_size,
         steps_per_epoch=config.steps_per_epoch,
@@ -77,7 +79,7 @@ def shrink(config: RunConfig, overwrite: bool) -> None:
     )
     # The metrics file marks a finished run, so an old one goes first and the new one comes last.
     (config.out / _METRICS).unlink(missing_ok=True)
-    _save(result.model, config.out / _MODEL)
+    save(result.model, config.out / _MODEL)
     result.structure.save(config.out / _STRUCTURE)
     _files.write_json(config.out / _METRICS, metrics)
 
@@ -105,11 +107,6 @@ def _claim(out: pathlib.Path, names: Sequence[str], overwrite: bool) -> None:
         tempfile.TemporaryFile(dir=out).close()
     except OSError as error:
         raise MorphtoolsError(f"Cannot write to the folder {out}: {error.strerror}.") from error
-
-
-def _save(model: keras.Model, path: pathlib.Path) -> None:
-    with _files.replacing(path) as draft:
-        model.save(draft)
 
 
 def _metrics(model: keras.Model, result: Result, cost: str, evaluated_on: str) -> dict[str, Any]:

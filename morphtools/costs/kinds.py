@@ -9,7 +9,7 @@ from morphtools.costs.cost import Bilinear, Charge
 from morphtools.costs.hardware import HARDWARE
 from morphtools.costs.products import Product
 from morphtools.errors import look_up
-from morphtools.graph.flat import FlatGraph, weight_behind
+from morphtools.graph.flat import FlatGraph, weight_rearranged
 from morphtools.options import Options
 
 Charges = Callable[[FlatGraph, ChannelMap, Sequence[Product], Options], list[Charge]]
@@ -35,7 +35,7 @@ def _params(
 ) -> list[Charge]:
     # A kernel that is used twice is stored once.
     owners = {
-        weight_behind(each.layout.kernel) or each.layout.kernel: each
+        weight_rearranged(each.layout.kernel) or each.layout.kernel: each
         for each in reversed(products)
         if each.layout is not None and not each.layout.kernel.node.is_activation
     }

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from typing import cast
 
 from morphtools.channels.channel_map import Axis, ChannelMap, full_size
-from morphtools.costs.cost import Charge
+from morphtools.costs.cost import Bilinear, Charge
 from morphtools.costs.hardware import Hardware
 from morphtools.costs.products import Product, is_static
 from morphtools.graph.flat import FUSED_NORM_OPS, FlatGraph, Node, Value
@@ -24,7 +24,7 @@ def roofline(
 ) -> list[Charge]:
     """Returns the nanoseconds of the products, batch norms, sums, concats and ReLUs."""
     batch = batch_size / graph.batch_size
-    charges = [_product(each, hardware, batch, batch_size) for each in products]
+    charges = [_product(each, channels, hardware, batch, batch_size) for each in products]
     free = _training_only(graph)
     for node in graph.nodes:
         if (
@@ -47,16 +47,24 @@ def roofline(
     return charges
 
 
-def _product(product: Product, hardware: Hardware, batch: float, batch_size: int) -> Charge:
+def _product(
+    product: Product, channels: ChannelMap, hardware: Hardware, batch: float, batch_size: int
+) -> Charge:
     node, at = product.node, product.layout
-    size = node.outputs[0].tensor.dtype.size / hardware.bandwidth
+    size = node.outputs[0].tensor.dtype.size / hardware.bandwidth * (product.trips or 1)
     compute = (2 * batch_size * product.repeats / hardware.compute, 0.0, 0.0, 0.0)
     if at is None:
-        elements = sum(
-            _elements(value) * (batch if value.node.is_activation else 1)
-            for value in (*node.inputs, *node.outputs)
-        )
-        return Charge(node, 1, 1, (compute, (0.0, 0.0, 0.0, size * elements)))
+        moved = [0.0] * 4
+        for value in (*node.inputs, *node.outputs):
+            axes = list(channels.values.get(value, {}).values())
+            amount = size * _elements(value) * (batch if value.node.is_activation else 1)
+            side = 3
+            for width, place in ((product.inputs, 2), (product.outputs, 1)):
+                if isinstance(width, Axis) and width in axes:
+                    axes.remove(width)
+                    amount, side = amount / full_size(width), side - place
+            moved[side] += amount
+        return Charge(node, product.inputs, product.outputs, (compute, cast(Bilinear, (*moved,))))
     read, written = (batch * _elements(value) for value in product.activations)
     inputs, outputs = full_size(product.inputs), full_size(product.outputs)
     # Where each output channel has its own input channel, the input shrinks with the output.

@@ -2,33 +2,24 @@
 
 import inspect
 import itertools
-import sys
 from typing import Any
 
-import keras
 import tensorflow as tf
 
 from morphtools.errors import MorphtoolsError
-from morphtools.graph import keras_adapter, keras_internals, tensor_adapter
+from morphtools.graph import keras_adapter, libraries, tensor_adapter
 from morphtools.graph.flat import FlatGraph
 
 
 def flatten(model: Any, input_shape: Any = None) -> FlatGraph:
     """Returns the flat graph of a Keras model, a callable, or the output tensors of a graph."""
-    if isinstance(model, keras.Model) and (
-        keras_internals.layer_graph(model) is not None or type(model) is keras.Sequential
-    ):
+    if libraries.is_layer_graph(model) or type(model) is libraries.of(model).LIBRARY.Sequential:
         return keras_adapter.trace(model, input_shape)
     if isinstance(model, tf.types.experimental.ConcreteFunction):
         return tensor_adapter.from_tensors(model.graph.outputs, name=model.graph.name)
     if callable(model):
         return _trace(model, input_shape)
     return tensor_adapter.from_tensors(output_tensors(model))
-
-
-def is_tf_keras(model: Any) -> bool:
-    """Returns whether this is a tf_keras layer or model, without importing tf_keras."""
-    return "tf_keras" in sys.modules and isinstance(model, sys.modules["tf_keras"].layers.Layer)
 
 
 def output_tensors(ends: Any) -> list[tf.Tensor]:
@@ -51,10 +42,12 @@ def output_tensors(ends: Any) -> list[tf.Tensor]:
 
 
 def _trace(model: Any, input_shape: Any) -> FlatGraph:
-    is_keras = isinstance(model, keras.Layer) or is_tf_keras(model)
+    is_keras = libraries.is_layer(model)
     name = getattr(model, "name", None) or getattr(model, "__name__", type(model).__name__)
     if is_keras and not model.built:
         raise MorphtoolsError(f"Model {name!r} is not built. Call it on a batch first.")
+    if is_keras:
+        libraries.check_one_library(model)
     specs = _specs(model, name, input_shape)
     outputs: list[tf.Tensor] = []
 
@@ -73,8 +66,8 @@ def _trace(model: Any, input_shape: Any) -> FlatGraph:
             raise MorphtoolsError(
                 f"Model {name!r} could not be traced with tf.function on {specs}: {error}"
             ) from error
-    if isinstance(model, keras.Layer):
-        keras_internals.forget_losses(model)
+    if is_keras:
+        libraries.of(model).forget_losses(model)
     return tensor_adapter.from_tensors(
         output_tensors(outputs), name=name, layer_names=_layer_names(model) if is_keras else None
     )
@@ -126,9 +119,9 @@ def _declared_specs(model: Any) -> list[Any]:
     )
     if signature:
         return list(signature)
-    if is_tf_keras(model) and getattr(model, "inputs", None):
+    if libraries.is_tf_keras(model) and getattr(model, "inputs", None):
         return [tf.TensorSpec(each.shape, each.dtype) for each in model.inputs]
-    if isinstance(model, keras.Layer) or is_tf_keras(model):
+    if libraries.is_layer(model):
         shape = (model.get_build_config() or {}).get("input_shape")
         if shape is not None and all(isinstance(size, int | None) for size in shape):
             return [tf.TensorSpec([None, *shape[1:]])]
@@ -138,8 +131,8 @@ def _declared_specs(model: Any) -> list[Any]:
 def _layer_names(model: Any, prefix: str = "") -> dict[int, str]:
     """Returns, by the id of each variable, the path of the innermost layer that holds it."""
     names = {}
-    for layer in keras_internals.children(model):
-        for weight in layer.weights:
-            names[id(keras_internals.unwrapped(weight))] = prefix + layer.name
+    for layer in libraries.sublayers(model, recursive=False)[1:]:
+        for weight in libraries.weights_of(layer):
+            names[id(libraries.unwrapped(weight))] = prefix + layer.name
         names |= _layer_names(layer, f"{prefix}{layer.name}/")
     return names

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -19,8 +19,10 @@ KERNEL_OPS = (
     "DepthwiseConv2dNative",
     "MatMul",
 )
-PRODUCT_OPS = frozenset((*KERNEL_OPS, "BatchMatMulV2", "BatchMatMulV3", "Einsum"))
+CONTRACTION_OPS = ("BatchMatMulV2", "BatchMatMulV3", "Einsum")
+PRODUCT_OPS = frozenset((*KERNEL_OPS, *CONTRACTION_OPS))
 FUSED_NORM_OPS = ("FusedBatchNorm", "FusedBatchNormV2", "FusedBatchNormV3")
+_REARRANGING = ("Cast", "ExpandDims", "Reshape", "Squeeze", "Transpose")
 
 
 @dataclasses.dataclass(eq=False, slots=True)
@@ -58,6 +60,9 @@ class Node:
     weight: Weight | None = None
     # Whether it varies by example, unlike weights, constants, shapes and batch statistics.
     is_activation: bool = False
+    # Whether surgery can rewrite its constant arguments, such as the bounds of a slice.
+    is_adjustable: bool = False
+    loop: Loop | None = None
 
     def attr(self, name: str) -> Any:
         """Returns one of the op's attributes, with bytes decoded."""
@@ -73,12 +78,22 @@ class Node:
 
 
 @dataclasses.dataclass(frozen=True)
+class Loop:
+    """The body of a loop, and how often it runs, if that is known without running it."""
+
+    nodes: Sequence[Node]
+    outputs: Sequence[Value]
+    trips: int | None
+
+
+@dataclasses.dataclass(frozen=True)
 class Pin:
-    """Tensors and weights whose shapes must stay as they are, and why."""
+    """Tensors, weights and single axes of either that must keep their size, and why."""
 
     reason: str
     values: Sequence[Value] = ()
     weights: Sequence[Weight] = ()
+    axes: Sequence[tuple[Value | Weight, int]] = ()
 
 
 @dataclasses.dataclass(frozen=True)
@@ -89,6 +104,8 @@ class FlatGraph:
         batch_size: The batch size that the shapes were taken at.
         ties: Sets of tensors that the user wants to keep the same channels.
         outside: Nodes beyond the user's boundary, which add nothing to the cost.
+        alike: Sets of tensors that must keep the same channels, because one config sizes them.
+        heads: For each attention layer, the axis of a weight that runs over its heads.
     """
 
     name: str
@@ -98,6 +115,8 @@ class FlatGraph:
     batch_size: int
     ties: Sequence[Sequence[Value]] = dataclasses.field(default=(), kw_only=True)
     outside: frozenset[Node] = dataclasses.field(default=frozenset(), kw_only=True)
+    alike: Sequence[Sequence[Value]] = dataclasses.field(default=(), kw_only=True)
+    heads: Mapping[str, tuple[Weight, int]] = dataclasses.field(default_factory=dict, kw_only=True)
 
 
 def weight_behind(value: Value) -> Weight | None:
@@ -109,3 +128,19 @@ def weight_behind(value: Value) -> Weight | None:
         return None
     sizes = [[size for size in shape if size != 1] for shape in (value.shape, node.weight.shape)]
     return node.weight if sizes[0] == sizes[1] else None
+
+
+def weight_rearranged(value: Value) -> Weight | None:
+    """Returns the weight that `value` is, in any shape and any order of its axes."""
+    node = value.node
+    while node.weight is None and node.type in _REARRANGING:
+        node = node.inputs[0].node
+    return node.weight
+
+
+def all_nodes(nodes: Sequence[Node]) -> Iterator[Node]:
+    """Yields these nodes, and those in the bodies of their loops."""
+    for node in nodes:
+        yield node
+        if node.loop is not None:
+            yield from all_nodes(node.loop.nodes)

@@ -5,10 +5,11 @@ from collections.abc import Callable, Sequence
 import tensorflow as tf
 
 from morphtools import _handles, _tf_internals, tpu_util
-from morphtools.graph import gates, static_shapes
+from morphtools.graph import gates, loops, static_shapes
 from morphtools.graph.flat import (
     FUSED_NORM_OPS,
     PRODUCT_OPS,
+    Loop,
     Node,
     Shape,
     Value,
@@ -19,6 +20,7 @@ from morphtools.graph.flat import (
 # Each output of these is the first input, so they need no node.
 _ALIASES = frozenset({"Enter", "Identity", "RefEnter", "RefSwitch", "Switch"})
 _CONDS = frozenset({"If", "StatelessIf"})
+_LOOPS = frozenset({"StatelessWhile", "While"})
 _FEEDS = frozenset(
     {"InfeedDequeue", "InfeedDequeueTuple", "IteratorGetNext", "Placeholder"}
     | {"PlaceholderWithDefault", "TPUReplicatedInput"}
@@ -142,9 +144,28 @@ class Flattener:
             self._resolve(node)
         else:
             node.is_activation = _is_activation(node)
+        if kind in _LOOPS:
+            node.loop = self._enter_loop(node)
         if kind == "Gate" and (logits := weight_behind(inputs[0])):
             logits.role = "gate"
         return self._finish(node, op.outputs)
+
+    def _enter_loop(self, loop: Node) -> Loop | None:
+        """Flattens a loop's body apart from the rest, so that its work can be counted."""
+        bodies = _tf_internals.function_bodies(loop.op)
+        condition = _tf_internals.loop_condition(loop.op)
+        if not bodies or condition is None:
+            return None
+        outer_nodes, self.nodes = self.nodes, []
+        states = loops.states(loop, bodies[0])
+
+        def outputs_of(function: tf.Graph) -> list[Value]:
+            known = dict(zip(map(id, function.inputs), states, strict=False))
+            return self._visit(function.outputs, known, loop.layer)
+
+        updates, goes_on = outputs_of(bodies[0]), outputs_of(condition)[0]
+        nodes, self.nodes = self.nodes, outer_nodes
+        return Loop(nodes, updates, loops.count_trips(goes_on, states, updates))
 
     def _join_branches(
         self, tensor: tf.Tensor, inputs: tuple[Value, ...], layer: str, known: Known

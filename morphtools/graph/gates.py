@@ -102,9 +102,8 @@ def _gate(
     return apply_masks(x, logits, Masks(mask, mask), axis)
 
 
-@keras.saving.register_keras_serializable("morphtools")
-class Gate(keras.Layer):
-    """A Keras 3 layer that does what `gate` does, and owns its `logits`. Pruning folds it away."""
+class GateMixin:
+    """What the gate layers of Keras 3 and of tf_keras share."""
 
     def __init__(
         self,
@@ -118,22 +117,13 @@ class Gate(keras.Layer):
         check_amount("temperature", temperature)
         self.axis, self.temperature = axis, temperature
         self.straight_through, self.initial_logit = straight_through, initial_logit
-        self.seed_generator = keras.random.SeedGenerator()
         self.supports_masking = True
 
     def build(self, input_shape: tuple[int, ...]) -> None:
-        self.logits = self.add_weight(
-            shape=(input_shape[self.axis],),
-            initializer=keras.initializers.Constant(self.initial_logit),
-            autocast=False,
-            name="mask_logits",
-        )
+        self.logits = self.add_logits(input_shape[self.axis])
 
     def call(self, inputs: tf.Tensor, training: bool | None = None) -> tf.Tensor:
-        uniform = None
-        if training:
-            shape = self.logits.shape
-            uniform = keras.random.uniform(shape, dtype="float32", seed=self.seed_generator)
+        uniform = self.draw() if training else None
         return _gate(
             inputs, self.logits, uniform, self.axis, self.temperature, self.straight_through
         )
@@ -143,4 +133,26 @@ class Gate(keras.Layer):
 
     def get_config(self) -> dict[str, Any]:
         names = "axis", "temperature", "straight_through", "initial_logit"
-        return super().get_config() | {name: getattr(self, name) for name in names}
+        config = super().get_config()  # type: ignore[misc]
+        return config | {name: getattr(self, name) for name in names}
+
+    def add_logits(self, channels: int) -> Any:
+        """Creates the weight, in float32 under any policy."""
+        raise NotImplementedError
+
+    def draw(self) -> tf.Tensor:
+        """Returns uniform noise for each channel."""
+        raise NotImplementedError
+
+
+@keras.saving.register_keras_serializable("morphtools")
+class Gate(GateMixin, keras.Layer):
+    """A Keras 3 layer that does what `gate` does, and owns its `logits`. Pruning folds it away."""
+
+    def add_logits(self, channels: int) -> keras.Variable:
+        self.seed_generator = keras.random.SeedGenerator()
+        start = keras.initializers.Constant(self.initial_logit)
+        return self.add_weight((channels,), start, autocast=False, name="mask_logits")
+
+    def draw(self) -> tf.Tensor:
+        return keras.random.uniform(self.logits.shape, dtype="float32", seed=self.seed_generator)

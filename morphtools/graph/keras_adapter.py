@@ -1,22 +1,25 @@
-"""Traces a Keras 3 model into a flat graph, noting the layer behind each op and weight."""
+"""Traces a Keras model of either library into a flat graph, noting the layer behind each op."""
 
 import bisect
 import collections
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import keras
 import tensorflow as tf
 
+from morphtools import _tf_internals
 from morphtools.errors import MorphtoolsError
-from morphtools.graph import keras_internals, keras_layers
+from morphtools.graph import keras_layers, libraries, operations
 from morphtools.graph.flat import FlatGraph, Pin, Value, Weight
 from morphtools.graph.flattener import Flattener
+from morphtools.graph.keras_inputs import input_specs
+from morphtools.graph.operations import Call
 
-_REGULARIZE = (
+REGULARIZE = (
     "Other kinds of model cannot be rebuilt, but morphtools.Regularizer takes them, and its "
-    "structure() gives the widths to build with."
+    "structure() gives the widths to build with, which structure().save(path) stores."
 )
 
 
@@ -24,25 +27,30 @@ _REGULARIZE = (
 class KerasGraph(FlatGraph):
     """A flat graph, with what surgery needs to find its way back to the layers."""
 
-    model: keras.Model
+    model: Any
     input_specs: Any
-    # By the id of the layer, for each layer that can be rebuilt at another width.
-    layer_outputs: dict[int, list[Value]]
-    # Each call of a layer, as the layer with its inputs and its outputs.
-    calls: Sequence[tuple[Any, list[Value], list[Value]]]
+    calls: Sequence[Call]
+    # By the id of the layer, a call of each layer that can be rebuilt at another width.
+    resizable: dict[int, Call]
     outputs: Sequence[Value]
 
+    def uses(self) -> collections.Counter[int]:
+        """Returns how often each layer is called, by its id."""
+        return collections.Counter(id(call.layer) for call in self.calls)
 
-@dataclasses.dataclass(frozen=True)
-class _Call:
-    layer: Any
-    name: str
-    first_op: int
-    inputs: list[tf.Tensor]
-    outputs: list[tf.Tensor]
+    def readers(self) -> dict[Value, list[Any]]:
+        """Returns the layers that read each value. None stands for the model's caller."""
+        readers: dict[Value, list[Any]] = collections.defaultdict(list)
+        for call in self.calls:
+            # A layer that passes its input on in inference, as dropout does, is not a reader.
+            for value in (each for each in call.inputs if each not in call.outputs):
+                readers[value].append(call.layer)
+        for value in self.outputs:
+            readers[value].append(None)
+        return readers
 
 
-def trace(model: keras.Model, input_shape: Any = None) -> KerasGraph:
+def trace(model: Any, input_shape: Any = None) -> KerasGraph:
     """Returns the flat graph of the model's inference pass.
 
     Args:
@@ -51,40 +59,39 @@ def trace(model: keras.Model, input_shape: Any = None) -> KerasGraph:
             Needed only where the model leaves a size open.
     """
     check_model(model)
-    specs = _input_specs(model, input_shape)
-    recorder = _Recorder()
-    ends: list[list[tf.Tensor]] = []
-
-    def forward(inputs: Any) -> None:
-        ends.extend([_tensors(inputs), _tensors(recorder.run(model, inputs, prefix=""))])
-
+    specs = input_specs(model, input_shape)
     with tf.init_scope():
         try:
-            traced = tf.function(forward, autograph=False).get_concrete_function(specs)
+            try:
+                recording = _Recording(model, specs, autograph=False)
+            except tf.errors.OperatorNotAllowedInGraphError:
+                # AutoGraph is slow, and only a custom layer that branches on a tensor needs it.
+                recording = _Recording(model, specs, autograph=True)
         except (TypeError, ValueError, NotImplementedError) as error:
             raise MorphtoolsError(
                 f"Model {model.name!r} could not be traced with tf.function on inputs of shape "
                 f"{[tuple(spec.shape) for spec in keras.tree.flatten(specs)]}: {error}"
             ) from error
         finally:
-            keras_internals.forget_losses(model)
-    return _assemble(model, specs, traced.graph, recorder.calls, *ends)
+            libraries.of(model).forget_losses(model)
+    return _assemble(model, specs, recording)
 
 
 def check_model(model: Any) -> None:
-    """Raises unless `model` is a built Keras 3 model that is a graph of layers."""
-    if keras.backend.backend() != "tensorflow":
+    """Raises unless `model` is a built Keras model that is a graph of layers."""
+    if not libraries.is_tf_keras(model) and keras.backend.backend() != "tensorflow":
         raise MorphtoolsError(
             f"morphtools needs Keras's tensorflow backend, found {keras.backend.backend()!r}. "
             "Set KERAS_BACKEND=tensorflow."
         )
-    if not isinstance(model, keras.Model):
+    if not libraries.is_model(model):
         kind = f"{type(model).__module__.partition('.')[0]}.{type(model).__name__}"
-        advice = "Load it with morphtools.load first." if isinstance(model, str) else _REGULARIZE
-        raise MorphtoolsError(f"Expected a Keras 3 model (keras.Model), found {kind}. {advice}")
-    if keras_internals.layer_graph(model) is not None:
+        advice = "Load it with morphtools.load first." if isinstance(model, str) else REGULARIZE
+        raise MorphtoolsError(f"Expected a Keras 3 model or a tf_keras one, found {kind}. {advice}")
+    libraries.check_one_library(model)
+    if libraries.is_layer_graph(model):
         return
-    if type(model) is keras.Sequential:
+    if type(model) is libraries.of(model).LIBRARY.Sequential:
         raise MorphtoolsError(
             f"Model {model.name!r} is not built. Start it with keras.Input, or call model.build."
         )
@@ -92,87 +99,135 @@ def check_model(model: Any) -> None:
         f"Model {model.name!r} is a subclassed model ({type(model).__name__}), whose layers are "
         "wired in Python code. Expected a functional or Sequential model: build one with "
         "x = keras.Input(shape); keras.Model(x, model.call(x)). "
-        f"{_REGULARIZE}"
+        f"{REGULARIZE}"
     )
 
 
-class _Recorder:
-    """Runs a model layer by layer, into nested models, and records each call."""
+# Stands in for a layer: takes it, its path, and its positional and keyword arguments.
+Visitor = Callable[[Any, str, tuple[Any, ...], dict[str, Any]], Any]
 
-    def __init__(self) -> None:
-        self.calls: list[_Call] = []
+
+def infer(
+    model: Any,
+    inputs: Any,
+    visit: Visitor = lambda layer, name, args, kwargs: layer(*args, **kwargs),
+    visit_nested: Callable[[Any, Any], None] = lambda model, inputs: None,
+    prefix: str = "",
+) -> Any:
+    """Runs a model in inference mode, layer by layer and into nested models."""
+
+    def call(layer: Any, *args: Any, **kwargs: Any) -> Any:
+        if libraries.is_layer_graph(layer):
+            given = args[0] if args else kwargs["inputs"]
+            visit_nested(layer, given)
+            return infer(layer, given, visit, visit_nested, f"{prefix}{layer.name}/")
+        if kwargs.get("training") is True:
+            # Otherwise a batch norm would not read its moving statistics.
+            kwargs["training"] = False
+        return visit(layer, prefix + layer.name, args, kwargs)
+
+    return libraries.of(model).replay(model, inputs, call)
+
+
+class _Recording:
+    """One trace of a model, with the tensors of each call of a layer or of a nested model."""
+
+    def __init__(self, model: Any, specs: Any, autograph: bool) -> None:
+        self.calls: list[tuple[Any, str, list[tf.Tensor], list[tf.Tensor], list[Any]]] = []
+        self.first_ops: list[int] = []
+        self.nested: dict[int, list[list[tf.Tensor]]] = collections.defaultdict(list)
         self._names: dict[int, str] = {}
 
-    def run(self, model: keras.Model, inputs: Any, prefix: str) -> Any:
-        def call(layer: Any, *args: Any, **kwargs: Any) -> Any:
-            name = self._names.setdefault(id(layer), prefix + layer.name)
-            if keras_internals.layer_graph(layer) is not None:
-                return self.run(layer, args[0] if args else kwargs["inputs"], f"{name}/")
-            if kwargs.get("training") is True:
-                # Otherwise a batch norm would not read its moving statistics.
-                kwargs["training"] = False
-            first_op = tf.compat.v1.get_default_graph().version
-            outputs = layer(*args, **kwargs)
-            tensors = _tensors((args, kwargs)), _tensors(outputs)
-            self.calls.append(_Call(layer, name, first_op, *tensors))
-            return outputs
+        def forward(inputs: Any) -> None:
+            self.inputs = _tensors(inputs)
+            self.outputs = _tensors(infer(model, inputs, self._visit, self._visit_nested))
 
-        return keras_internals.replay(model, inputs, call)
+        if autograph:
+            self.graph = tf.function(forward).get_concrete_function(specs).graph
+            return
+        # The graph never runs, so it can do without the work of becoming a function.
+        self.graph = _tf_internals.scratch_graph()
+        with self.graph.as_default():
+            placeholder = tf.compat.v1.placeholder
+            forward(keras.tree.map_structure(lambda s: placeholder(s.dtype, s.shape), specs))
+
+    def _visit(self, layer: Any, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        self.first_ops.append(tf.compat.v1.get_default_graph().version)
+        outputs = layer(*args, **kwargs)
+        constants = []
+        if operations.name(layer):
+            rest = [*args, *(value for key, value in kwargs.items() if key != "name")][1:]
+            constants = tf.nest.map_structure(lambda x: None if tf.is_tensor(x) else x, rest)
+        name = self._names.setdefault(id(layer), name)
+        self.calls.append((layer, name, _tensors((args, kwargs)), _tensors(outputs), constants))
+        return outputs
+
+    def _visit_nested(self, model: Any, inputs: Any) -> None:
+        self.nested[id(model)].append(_tensors(inputs))
 
 
-def _assemble(
-    model: keras.Model,
-    specs: Any,
-    graph: tf.Graph,
-    calls: Sequence[_Call],
-    inputs: list[tf.Tensor],
-    outputs: list[tf.Tensor],
-) -> KerasGraph:
-    positions = {id(op): position for position, op in enumerate(graph.get_operations())}
-    starts = [call.first_op for call in calls]
+def _assemble(model: Any, specs: Any, recording: _Recording) -> KerasGraph:
+    positions = {id(op): position for position, op in enumerate(recording.graph.get_operations())}
 
     def layer_of(op: tf.Operation) -> str:
-        index = bisect.bisect_right(starts, positions[id(op)]) - 1
-        return calls[index].name if index >= 0 else ""
+        index = bisect.bisect_right(recording.first_ops, positions[id(op)]) - 1
+        return recording.calls[index][1] if index >= 0 else ""
 
-    flattener = Flattener(inputs, layer_of)
-    links = [(c.layer, flattener.values(c.inputs), flattener.values(c.outputs)) for c in calls]
-    pins = [
-        Pin("tied to the model's input", flattener.values(inputs)),
-        Pin("part of the model's output", flattener.values(outputs)),
+    flattener = Flattener(recording.inputs, layer_of)
+    calls = [
+        Call(layer, name, flattener.values(inputs), flattener.values(outputs), constants)
+        for layer, name, inputs, outputs, constants in recording.calls
     ]
-    layer_outputs = {}
-    counts = collections.Counter(id(call.layer) for call in calls)
-    for call, (_, arguments, values) in zip(calls, links, strict=True):
-        weights = _label_weights(call, flattener.weights)
-        obstacle = keras_layers.obstacle(call.layer, counts[id(call.layer)])
-        if obstacle is None:
-            layer_outputs[id(call.layer)] = values
-        else:
-            reason = f"held by {call.name!r} ({type(call.layer).__name__}), {obstacle}"
-            pins.append(Pin(reason, arguments + values, weights))
+    outputs = flattener.values(recording.outputs)
+    pins = [
+        Pin("tied to the model's input", flattener.values(recording.inputs)),
+        Pin("part of the model's output", outputs),
+        *operations.pins_for_shapes(calls),
+    ]
+    resizable, heads = {}, {}
+    # One config serves all calls of a nested model, and of a layer that is given sizes.
+    uses = {key: list(map(flattener.values, each)) for key, each in recording.nested.items()}
+    for call in calls:
+        layer = call.layer
+        weights = _label_weights(layer, flattener.weights)
+        if (obstacle := keras_layers.obstacle(layer)) is not None:
+            reason = f"held by {call.name!r} ({type(layer).__name__}), {obstacle}"
+            pins.append(Pin(reason, call.inputs + call.outputs, weights))
+            continue
+        resizable[id(layer)] = call
+        operations.mark_adjustable(call)
+        if keras_layers.kind(layer) == "Reshape" or operations.name(layer) in operations.SIZED:
+            uses.setdefault(id(layer), []).append(call.inputs[:1] + call.outputs)
+        elif keras_layers.kind(layer) == keras_layers.ATTENTION:
+            kernels = map(libraries.unwrapped, keras_layers.attention_kernels(layer))
+            *projections, last = (flattener.weights[id(each)] for each in kernels)
+            heads[call.name] = last, 0
+            depths = [(last, 1), *((each, 2) for each in projections)]
+            pins.append(Pin(f"the depth of the heads of {call.name!r}", axes=depths))
     return KerasGraph(
         name=model.name,
         nodes=flattener.nodes,
         weights=list(flattener.weights.values()),
         pins=pins,
         batch_size=keras.tree.flatten(specs)[0].shape[0],
+        alike=[
+            same for each in uses.values() if len(each) > 1 for same in zip(*each, strict=False)
+        ],
+        heads=heads,
         model=model,
         input_specs=specs,
-        layer_outputs=layer_outputs,
-        calls=links,
-        outputs=flattener.values(outputs),
+        calls=calls,
+        resizable=resizable,
+        outputs=outputs,
     )
 
 
-def _label_weights(call: _Call, known: dict[int, Weight]) -> list[Weight]:
+def _label_weights(called: Any, known: dict[int, Weight]) -> list[Weight]:
     """Gives a role to each of the layer's weights that the graph reads, and returns them."""
-    if not isinstance(call.layer, keras.Layer):
-        return []
     weights = []
-    for layer in keras_internals.sublayers(call.layer):
-        for variable in layer.weights:
-            weight = known.get(id(variable.value))
+    for layer in libraries.sublayers(called) if libraries.is_layer(called) else ():
+        for variable in libraries.weights_of(layer):
+            weight = known.get(id(libraries.unwrapped(variable)))
             if weight is not None:
                 weight.role = keras_layers.role(layer, variable) or weight.role
                 weights.append(weight)
@@ -182,43 +237,3 @@ def _label_weights(call: _Call, known: dict[int, Weight]) -> list[Weight]:
 def _tensors(nest: Any) -> list[tf.Tensor]:
     parts = tf.nest.flatten(keras.tree.flatten(nest), expand_composites=True)
     return [part for part in parts if tf.is_symbolic_tensor(part)]
-
-
-def _input_specs(model: keras.Model, input_shape: Any) -> Any:
-    """Returns static specs for the model's inputs, at batch 1 unless the model fixes another."""
-    structure = keras_internals.input_structure(model)
-    inputs = keras.tree.flatten(structure)
-    batch_size = next((each.shape[0] for each in inputs if each.shape[0] is not None), 1)
-    specs = []
-    for tensor, given in zip(inputs, _example_shapes(inputs, input_shape), strict=True):
-        declared = tuple(tensor.shape[1:])
-        shape = declared if given is None else tuple(given)
-        if None in shape:
-            raise MorphtoolsError(
-                f"Input {tensor.name!r} has the shape {shape}, and the cost depends on its open "
-                "sizes. Pass input_shape, the shape of one example, such as (224, 224, 3)."
-            )
-        if not tf.TensorShape(declared).is_compatible_with(shape):
-            raise MorphtoolsError(
-                f"Input {tensor.name!r} takes examples of shape {declared}, found {shape}."
-            )
-        specs.append(tf.TensorSpec((batch_size, *shape), tensor.dtype))
-    return keras.tree.pack_sequence_as(structure, specs)
-
-
-def _example_shapes(inputs: list[keras.KerasTensor], input_shape: Any) -> list[Any]:
-    if input_shape is None:
-        return [None] * len(inputs)
-    if isinstance(input_shape, dict):
-        shapes = [input_shape[key] for key in sorted(input_shape)]
-    elif isinstance(input_shape, list | tuple):
-        is_nested = any(isinstance(each, list | tuple) for each in input_shape)
-        shapes = list(input_shape) if is_nested else [input_shape]
-    else:
-        shapes = []
-    if len(shapes) != len(inputs):
-        raise MorphtoolsError(
-            f"Expected one shape for each of the model's {len(inputs)} inputs, "
-            f"found input_shape={input_shape!r}."
-        )
-    return shapes

@@ -1,11 +1,19 @@
 """Every private Keras 3 name that morphtools relies on. Each has a test."""
 
-from collections.abc import Callable, Iterable
+import collections
+import contextlib
+import copy
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import keras
 import tensorflow as tf
 from keras.src.models.functional import Functional, functional_like_constructor
+
+LIBRARY = keras
+TITLE = "Keras 3"
+# The attributes in which a layer remembers its calls.
+CALL_RECORDS = ("_inbound_nodes", "_outbound_nodes", "_losses")
 
 LayerCaller = Callable[..., Any]
 
@@ -21,8 +29,32 @@ def replay(model: keras.Model, inputs: Any, call: LayerCaller) -> Any:
     """Runs a model's graph, with `call(layer, *args, **kwargs)` standing in for each layer."""
     graph = layer_graph(model)
     assert graph is not None
-    outputs = graph._run_through_graph(graph._standardize_inputs(inputs), call_fn=call)
+    outputs = _run(graph, graph._standardize_inputs(inputs), call)
     return outputs[0] if isinstance(outputs, list | tuple) and len(outputs) == 1 else outputs
+
+
+def _run(graph: keras.Model, inputs: Any, call: LayerCaller) -> Any:
+    """Does what Keras does to run a graph, but lets go of each tensor after its last use."""
+    by_depth = graph._nodes_by_depth
+    nodes = [
+        n for depth in sorted(by_depth, reverse=True) for n in by_depth[depth] if not n.is_input
+    ]
+    uses = collections.Counter(id(x) for node in nodes for x in node.input_tensors)
+    uses.update(map(id, graph.outputs))
+    tensors = dict(zip(map(id, graph.inputs), keras.tree.flatten(inputs), strict=False))
+    for node in nodes:
+        needed = list(map(id, node.input_tensors))
+        if not node.operation or not all(key in tensors for key in needed):
+            continue
+        args, kwargs = node.arguments.fill_in(tensors)
+        outputs = keras.tree.flatten(call(node.operation, *args, **kwargs))
+        tensors.update(zip(map(id, node.outputs), outputs, strict=False))
+        uses.subtract(needed)
+        for key in {key for key in needed if not uses[key]}:
+            del tensors[key]
+    return keras.tree.pack_sequence_as(
+        graph._outputs_struct, [tensors[id(x)] for x in graph.outputs]
+    )
 
 
 def input_structure(model: keras.Model) -> Any:
@@ -32,33 +64,83 @@ def input_structure(model: keras.Model) -> Any:
     return graph._inputs_struct
 
 
-def input_layer(tensor: keras.KerasTensor) -> keras.Layer:
-    """Returns the layer that made a symbolic tensor."""
-    return tensor._keras_history.operation
+def input_like(original: keras.KerasTensor, shape: Sequence[int | None]) -> keras.KerasTensor:
+    """Returns a new symbolic input that differs from `original` at most in its shape."""
+    layer = original._keras_history.operation
+    return keras.Input(
+        batch_shape=shape,
+        dtype=original.dtype,
+        sparse=original.sparse,
+        name=layer.name if isinstance(layer, keras.layers.InputLayer) else original.name,
+        optional=getattr(layer, "optional", False),
+    )
 
 
 def rewire(model: keras.Model, inputs: Any, call: LayerCaller) -> keras.Model:
     """Builds a functional model like `model` from new symbolic inputs, as `replay` runs it."""
-    outputs = model._run_through_graph(inputs, call_fn=call)
+    outputs = _run(model, inputs, call)
     kind = type(model) if functional_like_constructor(type(model)) else keras.Model
     return kind(inputs, outputs, name=model.name)
 
 
-def sublayers(layer: keras.Layer) -> list[keras.Layer]:
-    """Returns `layer` and all layers inside it, each after its parent."""
-    return layer._flatten_layers()
+def copy_policy(source: keras.Model, target: keras.Model) -> None:
+    """Gives a model another's dtype policy, and leaves those of its layers."""
+    target._dtype_policy = source.dtype_policy
 
 
-def detached_copy(layer: keras.Layer) -> keras.Layer:
-    """Copies a layer that has no variables, without its config, and outside any model's graph."""
-    copy = object.__new__(type(layer))
-    vars(copy).update(vars(layer), _inbound_nodes=[], _outbound_nodes=[], _losses=[])
-    return copy
+def flatten_layers(layer: keras.Layer, recursive: bool) -> list[keras.Layer]:
+    """Returns `layer` and the layers inside it, each after its parent."""
+    return layer._flatten_layers(recursive=recursive)
 
 
-def compile_arguments(model: keras.Model) -> dict[str, Any]:
-    """Returns the very objects that were passed to `model.compile`."""
-    return dict(model._compile_config.config)
+def copy_variable(weight: keras.Variable) -> keras.Variable:
+    """Returns a new weight with the same value and settings."""
+    twin = keras.Variable(
+        weight.numpy(),
+        dtype=weight.dtype,
+        trainable=weight.trainable,
+        autocast=weight._autocast,
+        aggregation=weight.aggregation,
+        name=weight.name,
+    )
+    twin._path = weight.path
+    twin.regularizer, twin.constraint = weight.regularizer, weight.constraint
+    return twin
+
+
+def fill_copy(layer: keras.Layer, attributes: dict[str, Any], memo: dict[int, Any]) -> None:
+    """Gives an empty layer deep copies of a built layer's attributes."""
+    # The original's tracker is locked, and knows its weights and layers by their addresses.
+    layer._initialize_tracker()
+    tracker = attributes["_tracker"]
+    memo[id(tracker)] = layer._tracker
+    for name, (_, store) in tracker.config.items():
+        memo[id(store)] = layer._tracker.config[name][1]
+        for each in store:
+            layer._tracker.add_to_store(name, copy.deepcopy(each, memo))
+    vars(layer).update(copy.deepcopy(attributes, memo))
+
+
+def stateless() -> contextlib.AbstractContextManager[Any]:
+    """Returns a context in which layers can't change their weights."""
+    return keras.StatelessScope()
+
+
+def compile_arguments(model: keras.Model) -> dict[str, Any] | None:
+    """Returns the very objects that were passed to `model.compile`, if it was called."""
+    return dict(model._compile_config.config) if model.compiled else None
+
+
+def compute_loss(model: keras.Model, *data: Any, training: bool) -> tf.Tensor:
+    """Returns the loss of `x, y, predictions, sample_weight`."""
+    return model._compute_loss(*data, training=training)
+
+
+def minimize(optimizer: keras.Optimizer, loss: tf.Tensor, weights: Any, tape: Any) -> None:
+    """Takes one step, with the optimizer's loss scaling."""
+    with tape:
+        loss = optimizer.scale_loss(loss)
+    optimizer.apply_gradients(zip(tape.gradient(loss, weights), weights, strict=True))
 
 
 def build_training_state(model: keras.Model, batch: Any) -> None:
@@ -101,44 +183,75 @@ def set_extra_loss(model: keras.Model, key: object, loss: Callable[[], tf.Tensor
     model.train_function = model.test_function = None
 
 
-def schedule(optimizer: keras.Optimizer) -> Any:
-    """Returns the optimizer's learning-rate schedule or callable, or None for a plain rate."""
-    rate = optimizer._learning_rate
-    return rate if callable(rate) else None
-
-
-def copy_decay_exclusions(
-    source: keras.Optimizer,
-    target: keras.Optimizer,
-    twins: Iterable[tuple[keras.Variable, keras.Variable]],
-) -> None:
-    """Repeats `exclude_from_weight_decay`, which no config holds, on the weights' new twins."""
-    pattern = getattr(source, "_exclude_from_weight_decay_pattern", None)
-    keys = getattr(source, "_exclude_from_weight_decay", ())
-    target.exclude_from_weight_decay(
-        var_list=[new for old, new in twins if source._var_key(old) in keys],
+def fresh_optimizer(optimizer: Any, twins: Iterable[tuple[Any, Any]] = ()) -> keras.Optimizer:
+    """Returns a new optimizer with the same settings and no state, for the weights' new twins."""
+    if isinstance(optimizer, keras.optimizers.LossScaleOptimizer):
+        return keras.optimizers.LossScaleOptimizer(
+            fresh_optimizer(optimizer.inner_optimizer, twins),
+            initial_scale=optimizer.initial_scale,
+            dynamic_growth_steps=optimizer.dynamic_growth_steps,
+        )
+    config = optimizer.get_config()
+    if callable(getattr(optimizer, "_learning_rate", None)):
+        config["learning_rate"] = optimizer._learning_rate
+    fresh = type(optimizer).from_config(config)
+    # No config holds what exclude_from_weight_decay was told.
+    pattern = getattr(optimizer, "_exclude_from_weight_decay_pattern", None)
+    keys = getattr(optimizer, "_exclude_from_weight_decay", ())
+    fresh.exclude_from_weight_decay(
+        var_list=[new for old, new in twins if optimizer._var_key(old) in keys],
         var_names=[pattern.pattern] if pattern else None,
     )
+    return fresh
 
 
-def set_tf_keras_loss(model: Any, key: object, loss: Callable[[], tf.Tensor] | None) -> None:
-    """Does for a tf_keras model what `set_extra_loss` does. Its `add_loss` has no inverse."""
-    losses = model._callable_losses
-    for entry in [each for each in losses if getattr(each, "morphtools_key", None) is key]:
-        losses.remove(entry)
-    if loss is not None:
-        model.add_loss(loss)
-        losses[-1].morphtools_key = key
-    model.train_function = model.test_function = None
+def build_optimizer(optimizer: keras.Optimizer, weights: Sequence[Any]) -> None:
+    """Creates an optimizer's state for these weights."""
+    optimizer.build(weights)
 
 
-def children(layer: Any) -> list[Any]:
-    """Returns the layers directly inside a layer, of Keras 3 or of tf_keras."""
-    return list(layer._flatten_layers(include_self=False, recursive=False))
+def optimized_weights(optimizer: keras.Optimizer, model: keras.Model) -> list[Any]:
+    """Returns the weights that an optimizer was built for, in its own order."""
+    return list(getattr(optimizer, "inner_optimizer", optimizer)._trainable_variables)
 
 
-def unwrapped(weight: Any) -> tf.Variable:
-    """Returns the variable inside a Keras 3 weight, or inside a mixed-precision one of tf_keras."""
-    if isinstance(weight, keras.Variable):
-        return weight.value
-    return weight._variable if type(weight).__name__ == "AutoCastVariable" else weight
+def optimizer_variables(optimizer: keras.Optimizer) -> list[Any]:
+    """Returns all of an optimizer's state."""
+    return list(optimizer.variables)
+
+
+def copy_python_state(source: keras.Optimizer, target: keras.Optimizer) -> None:
+    """Copies what an optimizer keeps outside its variables, which in Keras 3 is nothing."""
+
+
+def stand_in(value: Any, name: str, weight: keras.Variable) -> keras.Variable:
+    """Returns a weight to build an optimizer on. Some optimizers choose by the `weight`'s path."""
+    variable = keras.Variable(value, name=name)
+    variable._path = f"{name}/{weight.path}"
+    return variable
+
+
+def set_call_hook(model: keras.Layer, key: object, hook: Callable[[], None] | None) -> None:
+    """Makes each outermost call of a model of either library start with `hook()`, or no longer."""
+    hooks = model._clear_losses
+    if not isinstance(hooks, _CallHooks):
+        hooks = vars(model)["_clear_losses"] = _CallHooks(hooks)
+    if hook is None:
+        hooks.by_key.pop(key, None)
+    else:
+        hooks.by_key[key] = hook
+    if not hooks.by_key:
+        del vars(model)["_clear_losses"]
+
+
+class _CallHooks:
+    """Stands in for the method that every outermost call starts with."""
+
+    def __init__(self, clear_losses: Callable[[], None]) -> None:
+        self.clear_losses = clear_losses
+        self.by_key: dict[object, Callable[[], None]] = {}
+
+    def __call__(self) -> None:
+        self.clear_losses()
+        for hook in list(self.by_key.values()):
+            hook()

@@ -1,96 +1,115 @@
-"""Which Keras 3 layers can be rebuilt at other widths, and where their configs hold a width."""
+"""Which Keras layers can be rebuilt at other widths, and where their configs hold a width.
+
+Layers go by the names of their classes, which are the same in Keras 3 and in tf_keras.
+"""
 
 from typing import Any
 
-import keras
-from keras import layers
+from morphtools.graph import libraries, operations
 
-from morphtools.graph.gates import Gate
+ATTENTION = "MultiHeadAttention"
+BATCH_NORMS = ("BatchNormalization", "SyncBatchNormalization")
+
+_STOCK_PACKAGES = (
+    *(
+        f"{library}.src.{part}."
+        for library in ("keras", "tf_keras")
+        for part in ("layers", "applications")
+    ),
+    "morphtools.",
+)
 
 
-def _ranks(*names: str) -> list[type]:
-    return [getattr(layers, name.format(rank)) for name in names for rank in (1, 2, 3)]
+def _ranks(names: str) -> list[str]:
+    return [name.format(rank) for name in names.split() for rank in (1, 2, 3)]
 
-
-_CONVOLUTIONS = [
-    *_ranks("Conv{}D", "Conv{}DTranspose"),
-    layers.SeparableConv1D,
-    layers.SeparableConv2D,
-]
 
 # The config key that holds the size of a layer's output.
-_WIDTH_KEYS: dict[type, str] = {
-    **dict.fromkeys(_CONVOLUTIONS, "filters"),
-    layers.Dense: "units",
-    layers.Reshape: "target_shape",
+_WIDTH_KEYS = {
+    **dict.fromkeys(_ranks("Conv{}D Conv{}DTranspose SeparableConv{}D"), "filters"),
+    "Dense": "units",
+    "EinsumDense": "output_shape",
+    "Reshape": "target_shape",
+    ATTENTION: "num_heads",
 }
 
 # Layers that take their widths from their inputs.
 _FOLLOWERS = frozenset(
-    [
-        *_ranks("AveragePooling{}D", "MaxPooling{}D"),
-        *_ranks("GlobalAveragePooling{}D", "GlobalMaxPooling{}D"),
-        *_ranks("Cropping{}D", "SpatialDropout{}D", "UpSampling{}D", "ZeroPadding{}D"),
-        Gate,
-        layers.Activation,
-        layers.ActivityRegularization,
-        layers.Add,
-        layers.AlphaDropout,
-        layers.Average,
-        layers.BatchNormalization,
-        layers.Concatenate,
-        layers.DepthwiseConv1D,
-        layers.DepthwiseConv2D,
-        layers.Dropout,
-        layers.ELU,
-        layers.Flatten,
-        layers.GaussianDropout,
-        layers.GaussianNoise,
-        layers.Identity,
-        layers.LeakyReLU,
-        layers.Maximum,
-        layers.Minimum,
-        layers.Multiply,
-        layers.Permute,
-        layers.PReLU,
-        layers.ReLU,
-        layers.Rescaling,
-        layers.Softmax,
-        layers.Subtract,
-    ]
+    _ranks(
+        """
+        AveragePooling{}D MaxPooling{}D GlobalAveragePooling{}D GlobalMaxPooling{}D Cropping{}D
+        DepthwiseConv{}D SpatialDropout{}D UpSampling{}D ZeroPadding{}D
+        Activation ELU LeakyReLU PReLU ReLU Softmax ThresholdedReLU
+        Add Average Concatenate Maximum Minimum Multiply Subtract CustomScaleLayer
+        AlphaDropout Dropout GaussianDropout GaussianNoise Gate
+        BatchNormalization SyncBatchNormalization
+        ActivityRegularization Flatten Identity Permute Rescaling
+        """
+    )
 )
 
+_NORMALIZING = ("GroupNormalization", "LayerNormalization", "RMSNormalization", "UnitNormalization")
 
-def is_stock_operation(layer: Any) -> bool:
-    """Returns whether this is what a `keras.ops` function, or `x + y`, puts into a model."""
-    return not isinstance(layer, keras.Layer) and type(layer).__module__.startswith("keras.src.ops")
+
+def kind(layer: Any) -> str:
+    """Returns the name of a stock layer's class, and "" for any other, even a subclass of one."""
+    return type(layer).__name__ if type(layer).__module__.startswith(_STOCK_PACKAGES) else ""
+
+
+def is_batch_norm(layer: Any) -> bool:
+    """Returns whether a layer is a batch norm, or of a subclass of one."""
+    return any(each.__name__ in BATCH_NORMS for each in type(layer).__mro__)
 
 
 def width_key(layer: Any) -> str | None:
     """Returns the config key that holds the size of the layer's output, if there is one."""
-    if is_stock_operation(layer):
-        return "newshape" if type(layer).__name__ == "Reshape" else None
-    return _WIDTH_KEYS.get(type(layer))
+    return _WIDTH_KEYS.get(kind(layer))
 
 
-def output_kernel(layer: keras.Layer) -> tuple[keras.Variable, int]:
+def has_kernel(layer: Any) -> bool:
+    """Returns whether this is a stock dense layer, or a convolution that mixes channels."""
+    return width_key(layer) in ("filters", "units")
+
+
+def activation(layer: Any) -> str | None:
+    """Returns the name of the layer's activation, if it has a stock one."""
+    function = getattr(layer, "activation", None)
+    is_stock = getattr(function, "__module__", "").startswith(("keras.", "tf_keras."))
+    return getattr(function, "__name__", None) if is_stock else None
+
+
+def channel_axis(layer: Any, rank: int) -> int | None:
+    """Returns the channel axis of a batch norm, convolution or dense layer, if it has just one."""
+    is_first = getattr(layer, "data_format", None) == "channels_first"
+    axes = getattr(layer, "axis", 1 if is_first else -1)
+    axes = [axes] if isinstance(axes, int) else axes
+    return axes[0] % rank if len(axes) == 1 else None
+
+
+def output_kernel(layer: Any) -> tuple[Any, int]:
     """Returns the kernel of a convolution or dense layer that has its outputs, and their axis."""
     kernel = layer.pointwise_kernel if hasattr(layer, "pointwise_kernel") else layer.kernel
     return kernel, -2 if "Transpose" in type(layer).__name__ else -1
 
 
-def obstacle(layer: Any, calls: int) -> str | None:
-    """Says why a layer that the model calls `calls` times must keep its widths, if it must."""
-    kind = type(layer)
-    if calls > 1 and width_key(layer) in ("newshape", "target_shape"):
-        return "whose one target shape serves several calls"
-    if is_stock_operation(layer):
-        return None
+def attention_kernels(layer: Any) -> list[Any]:
+    """Returns an attention layer's kernels: the query's first, and the output's last."""
+    parts = [each for each in libraries.sublayers(layer) if kind(each) == "EinsumDense"]
+    return [part.kernel for part in sorted(parts, key=lambda part: "output" in part.name)]
+
+
+def obstacle(layer: Any) -> str | None:
+    """Says why a layer must keep its widths, if it must."""
+    if operations.name(layer):
+        return operations.obstacle(layer)
+    if kind(layer) in _NORMALIZING:
+        return "which normalizes across them"
     # A subclass may keep a width anywhere, so the class has to match exactly.
-    if kind not in _WIDTH_KEYS and kind not in _FOLLOWERS:
+    if kind(layer) not in _WIDTH_KEYS and kind(layer) not in _FOLLOWERS:
         return "which morphtools cannot rebuild at another width"
-    if getattr(layer, "quantization_mode", None) or getattr(layer, "lora_enabled", False):
-        return "which is quantized or has LoRA weights"
+    for part in libraries.sublayers(layer) if kind(layer) == ATTENTION else [layer]:
+        if getattr(part, "quantization_mode", None) or getattr(part, "lora_enabled", False):
+            return "which is quantized or has LoRA weights"
     if getattr(layer, "renorm", False):
         return "which uses batch renormalization"
     if any(size not in (None, 1) for size in getattr(layer, "noise_shape", None) or ()):
@@ -98,8 +117,8 @@ def obstacle(layer: Any, calls: int) -> str | None:
     return None
 
 
-def role(layer: Any, weight: keras.Variable) -> str:
+def role(layer: Any, weight: Any) -> str:
     """Returns "gamma" or "beta" for those weights of a batch norm, and otherwise ""."""
-    if isinstance(layer, layers.BatchNormalization):
+    if is_batch_norm(layer):
         return "gamma" if weight is layer.gamma else "beta" if weight is layer.beta else ""
     return ""

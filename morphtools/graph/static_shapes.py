@@ -23,9 +23,11 @@ _ARITHMETIC: dict[str, Callable[..., Any]] = {
     "ConcatV2": lambda *parts: np.concatenate(parts[:-1]),
     "FloorDiv": np.floor_divide,
     "GatherV2": np.take,
+    "Max": lambda values, axes: np.max(values, tuple(axes.ravel())),
     "Mul": np.multiply,
     "Pack": lambda *parts: np.stack(parts),
     "Prod": lambda values, _: np.prod(values),
+    "Range": np.arange,
     "Reshape": np.reshape,
     "Sub": np.subtract,
 }
@@ -46,20 +48,20 @@ def _infer(node: Node, value: Value) -> Sequence[int | None] | None:
     if not node.inputs:
         return (1, *shape[1:])
     if node.type in _SHAPED_BY_FIRST_INPUT:
-        folded = _fold(node.inputs[0])
+        folded = fold(node.inputs[0])
         return None if folded is None else folded.tolist()
     first: Any = node.inputs[0].shape
     if first is None or None in first:
         return None
     if node.type in ("Reshape", "ExpandDims", "Squeeze"):
-        target = _fold(node.inputs[1]) if node.type == "Reshape" else None
+        target = fold(node.inputs[1]) if node.type == "Reshape" else None
         sizes = shape if target is None else [None if n < 0 else n for n in target.tolist()]
         rest = math.prod(size for size in sizes if size is not None)
         if list(sizes).count(None) > 1 or not rest:
             return None
         return [math.prod(first) // rest if size is None else size for size in sizes]
     if node.type in ("Transpose", "SpaceToBatchND", "BatchToSpaceND", "Tile"):
-        argument = _fold(node.inputs[1])
+        argument = fold(node.inputs[1])
         if argument is None:
             return None
         if node.type == "Transpose":
@@ -76,7 +78,7 @@ def _infer(node: Node, value: Value) -> Sequence[int | None] | None:
     if any(None in each for each in peers):
         return None
     if node.type == "ConcatV2":
-        axis = _fold(node.inputs[-1])
+        axis = fold(node.inputs[-1])
         joined = None if axis is None else int(axis) % len(shape)
         columns = enumerate(zip(*peers, strict=True))
         return None if joined is None else [sum(c) if i == joined else c[0] for i, c in columns]
@@ -86,7 +88,7 @@ def _infer(node: Node, value: Value) -> Sequence[int | None] | None:
     return (max((each[0] for each in peers), default=first[0] if first else 1), *shape[1:])
 
 
-def _fold(value: Value) -> np.ndarray | None:
+def fold(value: Value) -> np.ndarray | None:
     """Evaluates integer arithmetic on shapes."""
     node = value.node
     if node.type == "Shape":
@@ -96,7 +98,7 @@ def _fold(value: Value) -> np.ndarray | None:
         return value.constant()
     if not value.tensor.dtype.is_integer:
         return None
-    arguments: Any = [_fold(each) for each in node.inputs]
+    arguments: Any = [fold(each) for each in node.inputs]
     if any(each is None for each in arguments):
         return None
     if node.type in _ARITHMETIC:

@@ -2,94 +2,118 @@
 
 import collections
 import re
+import warnings
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import keras
 import numpy as np
 
-from morphtools.errors import MorphtoolsError
-from morphtools.graph import keras_internals
-from morphtools.pruning.surgery import Surgery, take
+from morphtools.graph import libraries
+from morphtools.pruning.parts import take
+from morphtools.pruning.surgery import Surgery
 
-Twins = Sequence[tuple[keras.Variable, keras.Variable]]
+Twins = Sequence[tuple[Any, Any]]
 
 
-def compile_afresh(
-    model: keras.Model, original: keras.Model, twins: Twins, optimizer: Any = None
-) -> None:
+class _Slot(NamedTuple):
+    """A variable of an optimizer, and the axes of its weight that it spans."""
+
+    variable: Any
+    axes: list[int]
+
+
+def is_compiled(model: Any) -> bool:
+    """Returns whether `compile` was called on a model."""
+    return libraries.of(model).compile_arguments(model) is not None
+
+
+def compile_afresh(model: Any, original: Any, twins: Twins, optimizer: Any = None) -> None:
     """Compiles `model` as `original` is, with a stateless copy of `optimizer` or of its own.
 
     `twins` pairs the original's weights with their copies in `model`.
     """
-    arguments = keras_internals.compile_arguments(original)
+    internals = libraries.of(model)
+    arguments = internals.compile_arguments(original)
     optimizer = optimizer or original.optimizer
     with model.distribute_strategy.scope():
         # Metrics hold state, so each model gets its own.
         for key in ("metrics", "weighted_metrics"):
             arguments[key] = keras.tree.map_structure(_fresh_metric, arguments[key])
-        model.compile(**arguments | {"optimizer": optimizer and _fresh_optimizer(optimizer, twins)})
+        arguments["optimizer"] = optimizer and internals.fresh_optimizer(optimizer, twins)
+        model.compile(**arguments)
         if optimizer is not None:
             # Keras warns on loading a model that was saved with its optimizer not built.
-            model.optimizer.build(model.trainable_weights)
+            internals.build_optimizer(model.optimizer, model.trainable_weights)
 
 
 def _fresh_metric(metric: Any) -> Any:
     # One with no config of its own would come back with default arguments, so it is shared.
-    has_config = isinstance(metric, keras.metrics.Metric) and (
-        type(metric).__module__.startswith("keras.") or "get_config" in vars(type(metric))
+    has_config = isinstance(metric, libraries.of(metric).LIBRARY.metrics.Metric) and (
+        not libraries.is_custom(metric) or "get_config" in vars(type(metric))
     )
     return type(metric).from_config(metric.get_config()) if has_config else metric
 
 
-def _fresh_optimizer(optimizer: Any, twins: Twins = ()) -> keras.Optimizer:
-    """Returns a new optimizer with the same settings, and no state."""
-    if isinstance(optimizer, keras.optimizers.LossScaleOptimizer):
-        return keras.optimizers.LossScaleOptimizer(
-            _fresh_optimizer(optimizer.inner_optimizer, twins),
-            initial_scale=optimizer.initial_scale,
-            dynamic_growth_steps=optimizer.dynamic_growth_steps,
-        )
-    config = optimizer.get_config()
-    config["learning_rate"] = keras_internals.schedule(optimizer) or config["learning_rate"]
-    copy = type(optimizer).from_config(config)
-    keras_internals.copy_decay_exclusions(optimizer, copy, twins)
-    return copy
-
-
-def carry_optimizer(original: keras.Model, surgery: Surgery) -> None:
+def carry_optimizer(original: Any, surgery: Surgery) -> None:
     """Compiles the cut model with the original's optimizer, its slots cut with their weights."""
     compile_afresh(surgery.model, original, surgery.twins)
+    optimizer = original.optimizer
+    if optimizer is None:
+        return
+    if not libraries.of(original).optimized_weights(optimizer, original):
+        # It has taken no step, but its count may have been set, to start a schedule further on.
+        surgery.model.optimizer.iterations.assign(optimizer.iterations)
+        return
     old_slots, new_slots = _slots(original), _slots(surgery.model)
+    if old_slots is None or new_slots is None:
+        warnings.warn(
+            f"The state of the optimizer {type(optimizer).__name__} cannot be matched to the "
+            "model's weights, so the new model's optimizer starts afresh.",
+            stacklevel=3,
+        )
+        return
+    libraries.of(original).copy_python_state(optimizer, surgery.model.optimizer)
     for old, new in [(None, None), *surgery.twins]:
         kept = {} if old is None else surgery.kept(old)
-        pairs = zip(old_slots[id(old)], new_slots[id(new)], strict=True)
-        for (source, axes), (target, _) in pairs:
-            part = {index: kept[axis] for index, axis in enumerate(axes) if axis in kept}
-            target.assign(take(source.numpy(), part))
+        # A weight that has been frozen or thawed since has slots on one side only.
+        for source, target in zip(old_slots[id(old)], new_slots[id(new)], strict=False):
+            part = {index: kept[axis] for index, axis in enumerate(source.axes) if axis in kept}
+            values = take(source.variable.numpy(), part)
+            # A moving average stands in for the weight, and so needs what was folded into that.
+            for change in surgery.edits.get(id(new), ()) if _is_average(source) else ():
+                values = change(values)
+            target.variable.assign(values)
 
 
-def _slots(model: keras.Model) -> dict[int, list[tuple[keras.Variable, list[int]]]]:
-    """Returns, by the id of each weight, its optimizer's variables and the axes that they span.
+def _is_average(slot: _Slot) -> bool:
+    return re.search(r"^average/|_average(_\d+)?$", slot.variable.name) is not None
+
+
+def _slots(model: Any) -> dict[int, list[_Slot]] | None:
+    """Returns the optimizer's variables by the id of their weight, and the rest by None's id.
 
     Optimizers keep no record of that. So this builds the same optimizer on stand-in weights, whose
-    names are their positions and whose axes all differ in size. The rest goes under None's id.
+    names are their positions and whose axes all differ in size.
     """
-    optimizer, weights = model.optimizer, model.trainable_weights
+    internals, optimizer = libraries.of(model), model.optimizer
+    weights = internals.optimized_weights(optimizer, model)
     stand_ins = [
-        keras.Variable(np.zeros(range(2, 2 + weight.ndim), "float32"), name=f"owner{i}_")
-        for i, weight in enumerate(weights)
+        internals.stand_in(np.zeros(range(2, 2 + len(w.shape)), "float32"), f"owner{i}_", w)
+        for i, w in enumerate(weights)
     ]
-    probe = _fresh_optimizer(optimizer)
-    probe.build(stand_ins)
-    if len(probe.variables) != len(optimizer.variables):
-        raise MorphtoolsError(
-            f"The state of the optimizer {type(optimizer).__name__} cannot be matched to the "
-            "model's weights, so it cannot be cut with them. Use another optimizer."
-        )
+    probe = internals.fresh_optimizer(optimizer)
+    internals.build_optimizer(probe, stand_ins)
+    probed, real = map(internals.optimizer_variables, (probe, optimizer))
+    if [len(each.shape) for each in probed] != [len(each.shape) for each in real]:
+        return None
     slots = collections.defaultdict(list)
-    for stand_in, slot in zip(probe.variables, optimizer.variables, strict=True):
+    for stand_in, variable in zip(probed, real, strict=True):
         match = re.search(r"owner(\d+)_", stand_in.name)
         owner = weights[int(match[1])] if match else None
-        slots[id(owner)].append((slot, [size - 2 for size in stand_in.shape]))
+        axes = [size - 2 for size in stand_in.shape]
+        sizes = dict(enumerate(() if owner is None else owner.shape))
+        if [sizes.get(axis) for axis in axes] != list(variable.shape):
+            return None
+        slots[id(owner)].append(_Slot(variable, axes))
     return slots

@@ -1,42 +1,61 @@
 """Makes one cut, and measures what it did."""
 
+import math
+import warnings
+from collections.abc import Sequence
 from typing import Any
 
 import keras
 import numpy as np
 import tensorflow as tf
 
+from morphtools.graph import keras_adapter, libraries
 from morphtools.graph.keras_adapter import KerasGraph
-from morphtools.pruning.gating import cut_without_gates
-from morphtools.pruning.result import Result
+from morphtools.pruning.constants import Constants
+from morphtools.pruning.gating import Ungating
+from morphtools.pruning.result import Result, Spending
 from morphtools.pruning.surgery import Surgery
 from morphtools.regularizers.analysis import Analysis
-
-_PROBE_EXAMPLES = 4
+from morphtools.regularizers.budgets import Limit
 
 
 def cut(
-    analysis: Analysis[KerasGraph], keep: np.ndarray, budget: float | None, inputs: Any = None
+    analysis: Analysis[KerasGraph],
+    keep: np.ndarray,
+    limits: Sequence[Limit],
+    dead: np.ndarray | None = None,
+    inputs: Any = None,
 ) -> tuple[Result, Surgery]:
-    """Removes the channels outside `keep`, and compares outputs on `inputs`, or on noise."""
-    surgery = cut_without_gates(analysis.graph, analysis.channels, keep)
-    if inputs is None:
-        inputs = _noise(analysis.graph)
+    """Removes the channels outside `keep`, and compares outputs on `inputs`, or on noise.
+
+    What the channels of the mask `dead` passed on is folded into the layers that read them.
+    """
+    graph, channels = analysis.graph, analysis.channels
+    ungating = Ungating(graph, channels, keep)
+    surgery = Surgery(graph, channels, keep, ungating.replacements, dropped=ungating.replacements)
+    constants = Constants(graph, channels, ~keep & (False if dead is None else dead))
+    inputs = _noise(graph) if inputs is None else inputs
+    before = _outputs(graph.model, inputs, visit=constants.visit)
+    constants.fold(surgery)
+    ungating.fold(surgery)
+
+    counts = channels.counts(keep)
     result = Result(
         model=surgery.model,
         structure=analysis.structure(keep),
         cost_before=analysis.full_cost,
-        cost_after=analysis.cost_of(keep),
-        budget=budget,
+        cost_after=analysis.cost(counts),
+        budget=limits[0].budget if limits else None,
         frozen=analysis.frozen,
-        output_shift=_output_shift(analysis.graph.model, surgery.model, inputs),
+        output_shift=_shift(before, before and _outputs(surgery.model, inputs)),
+        costs={each.name: Spending(each.full, each.cost(counts), each.budget) for each in limits},
     )
     return result, surgery
 
 
 def _noise(graph: KerasGraph) -> Any:
     rng = np.random.default_rng(0)
-    batch_size = graph.model.inputs[0].shape[0] or _PROBE_EXAMPLES
+    batch_size = graph.model.inputs[0].shape[0] or 1
 
     def draw(spec: tf.TensorSpec) -> tf.Tensor:
         shape = (batch_size, *spec.shape[1:])
@@ -50,15 +69,27 @@ def _noise(graph: KerasGraph) -> Any:
     return keras.tree.map_structure(draw, graph.input_specs)
 
 
-def _output_shift(original: keras.Model, smaller: keras.Model, inputs: Any) -> float:
-    def outputs(model: keras.Model) -> list[np.ndarray]:
-        # Layers that always run in training mode would otherwise update their state.
-        with keras.StatelessScope():
-            tensors = keras.tree.flatten(model(inputs, training=False))
-        return [np.asarray(each, np.float64) for each in tensors if each.dtype != tf.string]
+def _outputs(model: Any, inputs: Any, **watching: Any) -> list[np.ndarray]:
+    internals = libraries.of(model)
+    try:
+        with internals.stateless():
+            tensors = keras.tree.flatten(keras_adapter.infer(model, inputs, **watching))
+    except tf.errors.OpError as error:
+        warnings.warn(
+            f"Model {model.name!r} does not run on this device with made-up inputs, so how far the "
+            f"cut moved its outputs is unknown: {error.message.strip().splitlines()[-1][:200]}",
+            stacklevel=4,
+        )
+        return []
+    finally:
+        internals.forget_losses(model)
+    return [np.asarray(each, np.float64) for each in tensors if each.dtype != tf.string]
 
+
+def _shift(before: list[np.ndarray], after: list[np.ndarray]) -> float:
     shifts = [
-        np.abs(after - before).max() / (np.abs(before).max() or 1.0)
-        for before, after in zip(outputs(original), outputs(smaller), strict=True)
+        np.abs(new - old).max(initial=0) / (np.abs(old).max(initial=0) or 1.0)
+        for old, new in zip(before, after, strict=False)
+        if old.shape == new.shape  # As in a detector, a shape may depend on the values.
     ]
-    return float(np.max(shifts))
+    return float(np.max(shifts)) if shifts else math.nan

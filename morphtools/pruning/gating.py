@@ -1,62 +1,67 @@
-"""Puts gates into a Keras 3 model, and folds them away again."""
+"""Puts gates into a Keras model, and folds them away again."""
 
-import collections
+import functools
+import importlib
 from typing import Any
 
-import keras
 import numpy as np
-from keras import activations, layers
 
-from morphtools.channels.channel_map import ChannelMap, map_channels
+from morphtools.channels.channel_map import ChannelMap
+from morphtools.channels.mapping import map_channels
 from morphtools.costs.products import find_products, made_groups
 from morphtools.errors import MorphtoolsError
-from morphtools.graph import gates, keras_adapter, keras_layers
+from morphtools.graph import gates, keras_adapter, keras_layers, libraries
 from morphtools.graph.flat import Value
 from morphtools.graph.keras_adapter import KerasGraph
 from morphtools.pruning import compiling
 from morphtools.pruning.surgery import Surgery
 
 # For these, scaling the input by a positive number scales the output by the same.
-_HOMOGENEOUS = (activations.linear, activations.relu, activations.leaky_relu)
+_HOMOGENEOUS = ("linear", "relu", "leaky_relu")
 
 
-def add_gates(model: keras.Model, *, input_shape: Any = None, **gate_options: Any) -> keras.Model:
+def add_gates(model: Any, *, input_shape: Any = None, **gate_options: Any) -> Any:
     """Returns a copy of a model with a gate on every layer that could shrink, for score="gate".
 
     A gate follows each batch norm, and each convolution or dense layer that has none after it.
     In inference a new gate scales its channels by 0.92, so the copy needs some training.
 
     Args:
-        model: A functional or Sequential Keras 3 model. It is not changed.
+        model: A functional or Sequential model of Keras 3 or tf_keras. It is not changed.
         input_shape: The shape of one example, where the model leaves a size open.
         **gate_options: `temperature`, `straight_through` and `initial_logit`, as for `Gate`.
     """
     graph = keras_adapter.trace(model, input_shape)
     surgery = gated_copy(graph, map_channels(graph), **gate_options)
-    if model.compiled:
-        compiling.compile_afresh(surgery.model, model, surgery.twins)
+    if compiling.is_compiled(model):
+        compiling.carry_optimizer(model, surgery)
     return surgery.model
 
 
 def gated_copy(graph: KerasGraph, channels: ChannelMap, **gate_options: Any) -> Surgery:
     """Copies the whole model, with gates wherever it has none yet."""
-    readers = _readers(graph)
+    readers = graph.readers()
     free = made_groups(find_products(graph, channels)[0]) - channels.frozen.keys()
-    added: dict[int, list[keras.Layer]] = {}
-    for layer, _, outputs in graph.calls:
-        is_norm = isinstance(layer, layers.BatchNormalization)
-        if not is_norm and keras_layers.width_key(layer) not in ("filters", "units"):
+    home = "tf_keras_gate" if libraries.is_tf_keras(graph.model) else "gates"
+    gate_class = importlib.import_module(f"morphtools.graph.{home}").Gate
+    added: dict[int, list[Any]] = {}
+    for layer, _, _, outputs, _ in graph.calls:
+        is_norm = keras_layers.is_batch_norm(layer)
+        if not is_norm and not keras_layers.has_kernel(layer):
             continue
-        covering = gates.Gate if is_norm else (gates.Gate, layers.BatchNormalization)
-        if all(isinstance(reader, covering) for reader in readers[outputs[0]]):
+        if all(
+            isinstance(reader, gates.GateMixin)
+            or (not is_norm and keras_layers.is_batch_norm(reader))
+            for reader in readers[outputs[0]]
+        ):
             continue
         for index, axis in channels.values.get(outputs[0], {}).items():
             if axis.groups & free:
-                gate = gates.Gate(
+                gate = gate_class(
                     index, name=f"{layer.name}_gate", dtype=layer.dtype_policy, **gate_options
                 )
                 added[id(layer)] = [gate]
-    if not added and not any(isinstance(call[0], gates.Gate) for call in graph.calls):
+    if not added and not any(isinstance(call.layer, gates.GateMixin) for call in graph.calls):
         raise MorphtoolsError(
             f"Model {graph.name!r} has no place for a gate: no convolution or dense layer has "
             "output channels that could be removed."
@@ -64,91 +69,86 @@ def gated_copy(graph: KerasGraph, channels: ChannelMap, **gate_options: Any) -> 
     return Surgery(graph, channels, np.ones(channels.count, bool), added)
 
 
-def cut_without_gates(graph: KerasGraph, channels: ChannelMap, keep: np.ndarray) -> Surgery:
-    """Cuts a model, and moves each gate's scale into the weights before it.
+class Ungating:
+    """Takes a model's gates out in a cut, and moves each one's scale into the weights before it.
 
     Where that would not be exact, a stock Rescaling layer takes the gate's place.
+
+    Attributes:
+        replacements: By the id of each gate, the layers that stand in for it.
     """
-    weights = {id(weight.variable): axes for weight, axes in channels.weights.items()}
-    folds = []
-    added: dict[int, list[keras.Layer]] = {}
-    for gate, host, value in _gates_with_hosts(graph):
-        (axis,) = weights[id(gate.logits.value)].values()
-        mask = gates.inference_mask(gate.logits.value).numpy()[keep[axis.ids]]
-        added[id(gate)] = []
-        if host is not None:
-            folds.append((host, mask))
-        else:
+
+    def __init__(self, graph: KerasGraph, channels: ChannelMap, keep: np.ndarray) -> None:
+        weights = {id(weight.variable): axes for weight, axes in channels.weights.items()}
+        self.replacements: dict[int, list[Any]] = {}
+        self._folds = []
+        for gate, host, value in _gates_with_hosts(graph):
+            logits = libraries.unwrapped(gate.logits)
+            (axis,) = weights[id(logits)].values()
+            mask = gates.inference_mask(logits).numpy()[keep[axis.ids]]
+            self.replacements[id(gate)] = []
+            if host is not None:
+                self._folds.append((host, mask))
+                continue
             scale = mask.reshape([-1] + [1] * ((-1 - gate.axis) % len(value.shape or ())))
-            added[id(gate)] = [
-                layers.Rescaling(scale.tolist(), name=gate.name, dtype=gate.dtype_policy)
+            rescaling = libraries.of(gate).LIBRARY.layers.Rescaling
+            self.replacements[id(gate)] = [
+                rescaling(scale.tolist(), name=gate.name, dtype=gate.dtype_policy)
             ]
-    surgery = Surgery(graph, channels, keep, added, dropped=set(added))
-    for host, mask in folds:
-        copy = surgery.copy_of(host)
-        for weight, index in _scalable_weights(copy):
-            weight.assign(weight.numpy() * mask.reshape([-1] + [1] * (-1 - index)))
-    return surgery
+
+    def fold(self, surgery: Surgery) -> None:
+        """Scales the weights of the model that was cut with these replacements."""
+        for host, mask in self._folds:
+            for weight, index in _scalable_weights(surgery.copy_of(host)):
+                scale = mask.reshape([-1] + [1] * (-1 - index))
+                surgery.edit(weight, functools.partial(np.multiply, scale))
 
 
-def _readers(graph: KerasGraph) -> dict[Value, list[Any]]:
-    """Returns the layers that read each value. None stands for the model's caller."""
-    readers: dict[Value, list[Any]] = collections.defaultdict(list)
-    for layer, inputs, outputs in graph.calls:
-        # A layer that passes its input on in inference, as dropout does, is not a reader.
-        for value in (each for each in inputs if each not in outputs):
-            readers[value].append(layer)
-    for value in graph.outputs:
-        readers[value].append(None)
-    return readers
-
-
-def _gates_with_hosts(graph: KerasGraph) -> list[tuple[gates.Gate, Any, Value]]:
+def _gates_with_hosts(graph: KerasGraph) -> list[tuple[Any, Any, Value]]:
     """Returns each gate, the layer whose weights can take over its scale or None, and its input."""
-    readers = _readers(graph)
-    counts = collections.Counter(id(call[0]) for call in graph.calls)
+    readers, counts = graph.readers(), graph.uses()
     makers = {
         outputs[0]: (layer, inputs)
-        for layer, inputs, outputs in graph.calls
+        for layer, _, inputs, outputs, _ in graph.calls
         if outputs and outputs[0] not in inputs
     }
 
-    def host_of(gate: gates.Gate, value: Value) -> Any:
+    def host_of(gate: Any, value: Value) -> Any:
         axis = gate.axis % len(value.shape or ())
         while value in makers and len(readers[value]) == 1:
             layer, inputs = makers[value]
-            if id(layer) not in graph.layer_outputs or not _is_homogeneous(layer):
+            if id(layer) not in graph.resizable or not _is_homogeneous(layer):
                 break
             if not layer.weights:
                 value = inputs[0]
                 continue
-            is_first = getattr(layer, "data_format", None) == "channels_first"
-            own_axis = getattr(layer, "axis", 1 if is_first else -1) % len(value.shape or ())
+            own_axis = keras_layers.channel_axis(layer, len(value.shape or ()))
             fits = own_axis == axis and counts[id(layer)] == counts[id(gate)] == 1
             return layer if fits and _scalable_weights(layer) else None
         return None
 
     found = {
         id(layer): (layer, host_of(layer, inputs[0]), inputs[0])
-        for layer, inputs, _ in graph.calls
-        if type(layer) is gates.Gate
+        for layer, _, inputs, _, _ in graph.calls
+        if keras_layers.kind(layer) == "Gate"
     }
     return list(found.values())
 
 
 def _is_homogeneous(layer: Any) -> bool:
-    if isinstance(layer, layers.ReLU):
+    kind = keras_layers.kind(layer)
+    if kind == "ReLU":
         return layer.max_value is None and not layer.threshold
-    if isinstance(layer, layers.BatchNormalization | layers.LeakyReLU):
+    if kind in (*keras_layers.BATCH_NORMS, "LeakyReLU"):
         return True
-    return getattr(layer, "activation", None) in _HOMOGENEOUS
+    return keras_layers.activation(layer) in _HOMOGENEOUS
 
 
-def _scalable_weights(layer: keras.Layer) -> list[tuple[keras.Variable, int]]:
+def _scalable_weights(layer: Any) -> list[tuple[Any, int]]:
     """Returns the weights that scale a layer's output channels, each with its axis of those."""
-    if isinstance(layer, layers.BatchNormalization):
+    if keras_layers.is_batch_norm(layer):
         scale, shift = (layer.gamma, -1), layer.beta
-    elif keras_layers.width_key(layer) in ("filters", "units"):
+    elif keras_layers.has_kernel(layer):
         scale, shift = keras_layers.output_kernel(layer), layer.bias
     else:
         return []

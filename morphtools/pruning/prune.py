@@ -1,29 +1,36 @@
 """Removes channels from a model without training it."""
 
+import os
 import warnings
 from typing import Any
 
-import keras
 import numpy as np
 
+from morphtools import _collector
+from morphtools.channels.structure import Structure
+from morphtools.errors import MorphtoolsError
 from morphtools.graph import keras_adapter
 from morphtools.options import parse_options
 from morphtools.pruning import compiling
 from morphtools.pruning.cutting import cut
 from morphtools.pruning.result import Result
 from morphtools.pruning.selection import Selector
+from morphtools.regularizers import budgets
 from morphtools.regularizers.analysis import Analysis
 
 _NOTICEABLE_SHIFT = 0.01
 
 
+@_collector.paused()
 def prune(
-    model: keras.Model,
-    budget: float | None = None,
+    model: Any,
+    budget: budgets.Budget | None = None,
     cost: str = "flops",
     score: str = "gamma",
     round_to: int = 1,
     *,
+    min_width: int = 1,
+    structure: Structure | str | os.PathLike[str] | None = None,
     threshold: float | None = None,
     input_shape: Any = None,
     **options: Any,
@@ -35,12 +42,15 @@ def prune(
     Gates are folded away.
 
     Args:
-        model: A functional or Sequential Keras 3 model. It is not changed. If it is compiled, the
-            result is compiled in the same way, with a new optimizer.
+        model: A functional or Sequential model of Keras 3 or tf_keras. It is not changed. If it is
+            compiled, so is the result, with the optimizer's state cut to fit.
         budget: An upper bound on the cost: up to 1 a share of the model's cost, above 1 absolute.
+            Or several that all hold, as in {"flops": 0.5, "params": 0.4}.
         cost: What the budget counts: "flops", "params", "activations" or "latency".
         score: What measures a channel's use: "gamma", "group_lasso" or "gate".
         round_to: Layers that shrink keep a multiple of this many channels.
+        min_width: Layers that shrink keep at least this many channels.
+        structure: The channels to keep, or a file of them, in place of a budget.
         threshold: A channel is dead when its score is not above this.
         input_shape: The shape of one example, where the model leaves a size open.
         **options: As for `Regularizer`.
@@ -49,23 +59,50 @@ def prune(
         BudgetError: The budget is below the lowest cost possible.
         MorphtoolsError: The model has no channel that could be pruned. The message says why.
     """
-    parsed = parse_options(options, score, cost)
-    analysis = Analysis(keras_adapter.trace(model, input_shape), score, cost, threshold, parsed)
-    selector = Selector(analysis, round_to)
-    scores = analysis.scores()
-    if budget is None:
-        keep = selector.alive(scores)
+    if structure is not None and (budget is not None or round_to != 1 or min_width != 1):
+        raise MorphtoolsError(
+            "A structure settles every width, so budget, round_to and min_width cannot go with it."
+        )
+    if isinstance(structure, str | os.PathLike):
+        structure = Structure.load(structure)
+    costs = budgets.cost_names(budget, cost)
+    parsed = parse_options(options, score, *costs)
+    graph = keras_adapter.trace(model, input_shape)
+    analysis = Analysis(graph, score, costs[0], threshold, parsed, structure is not None)
+    scores, limits = analysis.scores(), []
+    if structure is not None:
+        keep = _mask_of(structure, analysis)
+    elif budget is None:
+        keep = Selector(analysis, scores, round_to, min_width).alive(scores)
     else:
-        budget = selector.absolute(budget)
-        keep = selector.fit(scores, np.ones(len(scores), bool), budget)
-    result, surgery = cut(analysis, keep, budget)
-    if model.compiled:
-        compiling.compile_afresh(result.model, model, surgery.twins)
-    if budget is None and not result.output_shift <= _NOTICEABLE_SHIFT:
+        selector = Selector(analysis, scores, round_to, min_width)
+        limits = selector.limits(budget)
+        keep = selector.fit(scores, np.ones(len(scores), bool), limits)
+    result, surgery = cut(analysis, keep, limits, dead=scores <= analysis.threshold)
+    if compiling.is_compiled(model):
+        compiling.carry_optimizer(model, surgery)
+    if budget is None and structure is None and result.output_shift > _NOTICEABLE_SHIFT:
         warnings.warn(
             f"Removing the dead channels moved the outputs by {result.output_shift:.2g}, relative "
-            "to their size. A dead channel still passes on its beta or its bias. Train the "
-            "result further, or use morphtools.shrink, whose cut changes nothing.",
+            "to their size. A dead channel still passes on its beta or its bias, which the next "
+            "layer could not take over exactly. Train the result further, or use "
+            "morphtools.shrink, whose cut changes nothing.",
             stacklevel=2,
         )
     return result
+
+
+def _mask_of(structure: Structure, analysis: Analysis) -> np.ndarray:
+    if not isinstance(structure, Structure):
+        raise MorphtoolsError(
+            "structure must say which channels stay: pass a morphtools.Structure, or the path of "
+            f"one that was saved. Found {type(structure).__name__}."
+        )
+    keep = structure.to_mask(analysis.layers, analysis.channels)
+    for value, axes in analysis.channels.values.items():
+        if not all(keep[axis.ids].any() for axis in axes.values()):
+            raise MorphtoolsError(
+                f"The structure leaves {value.node.layer!r} with no channel, which would cut the "
+                "model in two. Prune without it: every layer then keeps min_width channels."
+            )
+    return keep

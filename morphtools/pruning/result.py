@@ -2,11 +2,18 @@
 
 import dataclasses
 from collections.abc import Mapping, Sequence
-
-import keras
+from typing import Any, NamedTuple
 
 from morphtools.channels.structure import Structure
 from morphtools.regularizers.analysis import Frozen
+
+
+class Spending(NamedTuple):
+    """One cost before and after a cut, and its budget as an absolute number, if it had one."""
+
+    before: float
+    after: float
+    budget: float | None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -25,9 +32,10 @@ class Result:
         metrics_before: From `shrink`, the given model's loss and metrics on the validation data.
         metrics_after: The same for `model`.
         history: From `shrink`, the loss, metrics, cost and strength of each epoch.
+        costs: By name, the `before`, `after` and `budget` of each cost that had a budget.
     """
 
-    model: keras.Model
+    model: Any
     structure: Structure
     cost_before: float
     cost_after: float
@@ -37,3 +45,4 @@ class Result:
     metrics_before: Mapping[str, float] = dataclasses.field(default_factory=dict)
     metrics_after: Mapping[str, float] = dataclasses.field(default_factory=dict)
     history: Sequence[Mapping[str, float]] = ()
+    costs: Mapping[str, Spending] = dataclasses.field(default_factory=dict)

@@ -1,172 +1,183 @@
-"""Chooses which channels to keep: the alive ones, or the best that fit a budget."""
+"""Chooses which channels to keep: the alive ones, or the best that fit some budgets."""
 
 import bisect
+import itertools
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
-from morphtools.errors import check_count
+from morphtools.costs.kinds import COSTS
+from morphtools.pruning.widths import Widths
 from morphtools.regularizers import budgets
 from morphtools.regularizers.analysis import Analysis
+from morphtools.regularizers.budgets import Budget, Limit
 
-# Landing further than this share of the full cost under the budget is worth a second try.
+# Landing further than this share of the full cost under the budget is worth more tries.
 _TOLERANCE = 0.002
+_TRIED_FAMILIES, _PASSES, _REACH = 24, 3, 3
+_REWEIGHTINGS = 6
 
-# Takes this many channels from this group.
-Step = tuple[int, int]
+
+class _Order(NamedTuple):
+    """Removals, the least harmful for its saving first. Each takes one family down to a level."""
+
+    families: np.ndarray
+    levels: np.ndarray
+    harms: np.ndarray
+
+    def only(self, mask: np.ndarray) -> "_Order":
+        return _Order(*(column[mask] for column in self))
 
 
 class Selector:
-    """Picks masks over an analysis's channels. No layer is ever emptied.
+    """Picks masks over an analysis's channels, among the counts that `Widths` allows."""
 
-    A group that loses channels keeps a multiple of `round_to`.
-    """
+    def __init__(
+        self, analysis: Analysis, scores: np.ndarray, round_to: int = 1, min_width: int = 1
+    ) -> None:
+        self._analysis, self._channels = analysis, analysis.channels
+        self._widths = Widths(analysis, scores, round_to, min_width)
+        settings = {"round_to": round_to, "min_width": min_width}
+        self._condition = " and".join(f" {k}={v}" for k, v in settings.items() if v > 1)
 
-    def __init__(self, analysis: Analysis, round_to: int) -> None:
-        check_count("round_to", round_to)
-        self._analysis = analysis
-        self._channels = analysis.channels
-        self._round_to = int(round_to)
-        self._threshold = analysis.threshold
-        self._floors = self._find_floors(analysis.scores())
-
-    def absolute(self, budget: float) -> float:
-        """Returns the cost that a budget stands for, once it is known to be reachable."""
+    def limits(self, budget: Budget) -> list[Limit]:
+        """Returns the limits that a budget stands for, once they are known to be reachable."""
         analysis = self._analysis
-        rounding = f" with round_to={self._round_to}" if self._round_to > 1 else ""
+        condition = self._condition and f" with{self._condition}"
         advice = f"Raise the budget, or free the frozen channels:{analysis.describe_frozen()}"
-        target = budgets.absolute(analysis, budget, analysis.cost(self._floors), rounding, advice)
-        return min(target, analysis.full_cost)
+        limits = []
+        for name in budgets.cost_names(budget, analysis.cost_name):
+            cost = analysis.cost if name == analysis.cost_name else analysis.cost_named(name)
+            full, lowest = cost(self._channels.sizes), cost(self._widths.floors)
+            given = budget[name] if isinstance(budget, Mapping) else budget
+            target = budgets.absolute(given, full, COSTS[name].unit, lowest, condition, advice)
+            limits.append(Limit(name, cost, full, min(target, full)))
+        return limits
 
     def alive(self, scores: np.ndarray) -> np.ndarray:
-        """Keeps the channels that score above the threshold."""
-        counts = self._channels.counts(scores > self._threshold)
-        counts = np.minimum(-(-counts // self._round_to) * self._round_to, self._channels.sizes)
-        return self._best(scores, np.ones(len(scores), bool), np.maximum(counts, self._floors))
+        """Keeps the channels that score above the threshold, and as few others as it can."""
+        counts = self._widths.round_up(self._analysis.alive_counts(scores), self._channels.sizes)
+        return self._analysis.best(scores, np.ones(len(scores), bool), counts)
 
-    def approach(self, scores: np.ndarray, keep: np.ndarray, target: float) -> np.ndarray:
-        """Drops the least useful of `keep` for as long as the cost stays at `target` or above."""
-        counts = self._channels.counts(keep)
-        steps = self._steps(scores, keep)
-        taken = self._steps_needed(counts, steps, target)
-        return self._best(scores, keep, _after(counts, steps[: max(taken - 1, 0)]))
-
-    def fit(self, scores: np.ndarray, keep: np.ndarray, target: float) -> np.ndarray:
-        """Drops the least useful of `keep` until the cost is just at or under `target`."""
-        cost = self._analysis.cost
+    def approach(self, scores: np.ndarray, keep: np.ndarray, limits: Sequence[Limit]) -> np.ndarray:
+        """Drops the least useful of `keep` for as long as some cost stays above its limit."""
         start = self._channels.counts(keep)
-        steps = self._steps(scores, keep)
-        taken = steps[: self._steps_needed(start, steps, target)]
-        counts = self._give_back(_after(start, taken), taken, target)
-        if taken and target - cost(counts) > _TOLERANCE * self._analysis.full_cost:
-            # The steps are coarse here. Try smaller ones from further down the order, and try
-            # one more step in each group, which may make room for channels of the others.
-            crept = self._creep(_after(start, taken[:-1]), steps[len(taken) - 1 :], target)
-            trials = [(crept, -1)] + [
-                (_after(counts, [step]), step[0]) for step in _next_steps(start, counts, steps)
-            ]
-            for trial, spared in trials:
-                undo = [step for step in _taken_between(start, trial, steps) if step[0] != spared]
-                counts = max(counts, self._give_back(trial, undo, target), key=cost)
-                if target - cost(counts) <= _TOLERANCE * self._analysis.full_cost:
-                    break
-        return self._best(scores, keep, counts)
+        excess = np.array([max(-limit.room(start), 1e-9) for limit in limits])
+        order = self._order(scores, keep, limits, excess)
+        taken = max(self._removals_needed(start, order, limits) - 1, 0)
+        return self._analysis.best(scores, keep, self._after(start, order, taken))
 
-    def _find_floors(self, scores: np.ndarray) -> np.ndarray:
-        """Returns the fewest channels that each group may keep."""
-        sizes = self._channels.sizes
-        floors = sizes.copy()
-        floors[self._analysis.prunable] = 0
-        axes = {axis: None for each in self._channels.weights.values() for axis in each.values()}
-        for groups in sorted((sorted(axis.groups) for axis in axes), key=len):
-            if not floors[groups].any():
-                best = max(groups, key=lambda group: scores[self._channels.span(group)].max())
-                floors[best] = min(self._round_to, sizes[best])
-        return floors
+    def fit(self, scores: np.ndarray, keep: np.ndarray, limits: Sequence[Limit]) -> np.ndarray:
+        """Drops the least useful of `keep` until every cost is at or just under its limit."""
+        start = self._channels.counts(keep)
+        if _room(limits, start) >= 0:
+            return keep
+        prices, trials = np.ones(len(limits)), []
+        for trial in range(_REWEIGHTINGS if len(limits) > 1 else 1):
+            order = self._order(scores, keep, limits, prices)
+            counts = self._settle(start, start, order, limits)
+            trials.append(
+                (order.harms[order.levels >= counts[order.families]].sum(), counts, order)
+            )
+            # A cost with room to spare should count for less in the ranking.
+            rooms = np.array([limit.room(counts) for limit in limits])
+            prices *= np.where(rooms > rooms.min() + _TOLERANCE, 0.1 ** (0.7**trial), 1)
+        _, counts, order = min(trials, key=lambda each: each[0])
+        return self._analysis.best(scores, keep, self._tighten(counts, start, order, limits))
 
-    def _steps(self, scores: np.ndarray, keep: np.ndarray) -> list[Step]:
-        """Lists every removal that is still possible, the least harmful for its saving first."""
-        counts = self._channels.counts(keep)
-        savings = self._analysis.cost.gradient(counts)
-        ranked = []
-        for group in self._analysis.prunable:
-            span = self._channels.span(group)
-            ascending = np.sort(scores[span][keep[span]]).astype(float)
+    def _order(
+        self, scores: np.ndarray, keep: np.ndarray, limits: Sequence[Limit], prices: np.ndarray
+    ) -> _Order:
+        channels, tiny = self._channels, np.finfo(np.float32).tiny
+        counts = channels.counts(keep)
+        by_group = sum(
+            price * limit.cost.gradient(counts) / (limit.full or 1)
+            for price, limit in zip(prices, limits, strict=True)
+        )
+        savings = np.maximum(np.bincount(channels.families, by_group), tiny)
+        columns = []
+        for family in self._widths.families:
+            spans = map(channels.span, np.flatnonzero(channels.families == family).tolist())
+            ascending = np.array([np.sort(scores[span][keep[span]]) for span in spans], float)
             # Gammas of different layers are on different scales. So a channel's harm is its share
-            # of the energy left in its group (Lee et al., LAMP, arXiv 2010.07611).
-            energy = ascending**2
-            harm = energy / np.maximum(np.cumsum(energy[::-1])[::-1], np.finfo(float).tiny)
-            harm /= max(savings[group], np.finfo(np.float32).tiny)
-            done, rank = 0, (False, 0.0)
-            while counts[group] - done > self._floors[group]:
-                size = int((counts[group] - done) % self._round_to or self._round_to)
-                done += size
-                is_alive = bool(ascending[done - 1] > self._threshold)
-                rank = max(rank, (is_alive, float(harm[done - size : done].mean())))
-                # Among equals, all groups shrink at the same pace.
-                ranked.append((*rank, done / counts[group], group, size))
-        return [(group, size) for *_, group, size in sorted(ranked)]
+            # of the energy left in its family (Lee et al., LAMP, arXiv 2010.07611).
+            energy = (ascending**2).sum(0)
+            harms = energy / np.maximum(np.cumsum(energy[::-1])[::-1], tiny)
+            levels = np.arange(counts[family])[::-1]
+            is_alive = ascending.max(0) > self._analysis.threshold
+            # Among equals, all families shrink at the same pace.
+            keys = is_alive, harms / savings[family], 1 - levels / counts[family]
+            table = np.array([np.full(len(levels), family), levels, harms, *keys])
+            columns.append(table[:, levels >= self._widths.floors[family]])
+        table = np.hstack(columns)
+        families, levels, harms = table[:3, np.lexsort(table[:2:-1])]
+        return _Order(families.astype(int), levels.astype(int), harms)
 
-    def _steps_needed(self, counts: np.ndarray, steps: list[Step], target: float) -> int:
+    def _after(self, counts: np.ndarray, order: _Order, taken: int) -> np.ndarray:
+        lowered = counts.copy()
+        np.minimum.at(lowered, order.families[:taken], order.levels[:taken])
+        return self._widths.round_up(lowered[self._channels.families], counts)
+
+    def _removals_needed(self, counts: np.ndarray, order: _Order, limits: Sequence[Limit]) -> int:
         def fits(taken: int) -> bool:
-            return self._analysis.cost(_after(counts, steps[:taken])) <= target
+            return _room(limits, self._after(counts, order, taken)) >= 0
 
-        return bisect.bisect_left(range(len(steps)), True, key=fits)
+        return bisect.bisect_left(range(len(order.levels)), True, key=fits)
 
-    def _give_back(self, counts: np.ndarray, taken: list[Step], target: float) -> np.ndarray:
-        """Undoes the steps that the target leaves room for, the most harmful first."""
-        counts, full = counts.copy(), set()
-        for group, size in reversed(taken):
-            if group not in full:
-                counts[group] += size
-                if self._analysis.cost(counts) > target:
-                    counts[group] -= size
-                    full.add(group)
-        return counts
-
-    def _creep(self, counts: np.ndarray, steps: list[Step], target: float) -> np.ndarray:
-        """Takes the steps that stay above the target, then the one that passes it by the least."""
-        cost = self._analysis.cost
-        blocked: dict[int, int] = {}
-        for group, size in steps:
-            if group not in blocked:
-                trial = _after(counts, [(group, size)])
-                if cost(trial) > target:
+    def _settle(
+        self, counts: np.ndarray, ceiling: np.ndarray, order: _Order, limits: Sequence[Limit]
+    ) -> np.ndarray:
+        """Removes until the limits hold, then gives back what fits, the most harmful first."""
+        counts = self._after(counts, order, self._removals_needed(counts, order, limits))
+        removed, full = order.only(order.levels >= counts[order.families]), set()
+        for family, level in zip(removed.families[::-1], removed.levels[::-1], strict=True):
+            if family not in full and counts[family] <= level:
+                trial = self._moved(counts, family, level + 1, ceiling)
+                if _room(limits, trial) >= 0:
                     counts = trial
                 else:
-                    blocked[group] = size
-        endings = [_after(counts, [step]) for step in blocked.items()]
-        return max(endings, key=cost)
+                    full.add(family)
+        return counts
 
-    def _best(self, scores: np.ndarray, keep: np.ndarray, counts: np.ndarray) -> np.ndarray:
-        """Narrows `keep` to the highest-scoring `counts[group]` channels of each group."""
-        best = keep.copy()
-        for group in self._analysis.prunable:
-            span = self._channels.span(group)
-            order = np.argsort(-np.where(keep[span], scores[span], -1), kind="stable")
-            best[span.start + order[counts[group] :]] = False
-        return best
+    def _tighten(
+        self, counts: np.ndarray, ceiling: np.ndarray, order: _Order, limits: Sequence[Limit]
+    ) -> np.ndarray:
+        """Where the steps are coarse, moves single families a little, and settles the others."""
+        is_gone = order.levels >= counts[order.families]
+        # Those nearest to the border between what went and what stays are the least harm to move.
+        distances = np.abs(np.arange(len(is_gone)) - is_gone.sum())
+        nearest = dict.fromkeys(order.families[np.argsort(distances, kind="stable")].tolist())
+        for family in (list(nearest) * _PASSES)[:_TRIED_FAMILIES]:
+            others = order.only(order.families != family)
+            for levels in (
+                range(counts[family] + 1, ceiling[family] + 1),
+                range(counts[family] - 1, self._widths.floors[family] - 1, -1),
+            ):
+                if _room(limits, counts) <= _TOLERANCE:
+                    return counts
+                moves = (self._moved(counts, family, level, ceiling) for level in levels)
+                for moved in itertools.islice(_changes(moves, family, counts[family]), _REACH):
+                    trial = self._settle(moved, ceiling, others, limits)
+                    if 0 <= _room(limits, trial) < _room(limits, counts):
+                        counts = trial
+                        break
+        return counts
+
+    def _moved(
+        self, counts: np.ndarray, family: int, level: int, ceiling: np.ndarray
+    ) -> np.ndarray:
+        wanted = np.where(self._channels.families == family, level, counts)
+        return self._widths.round_up(wanted, ceiling)
 
 
-def _after(counts: np.ndarray, steps: list[Step]) -> np.ndarray:
-    groups, sizes = np.array(steps, int).reshape(-1, 2).T
-    return counts - np.bincount(groups, sizes, len(counts)).astype(int)
+def _changes(moves: Iterable[np.ndarray], family: int, count: int) -> Iterator[np.ndarray]:
+    """Leaves out the moves that rounding makes the same as the one before."""
+    for moved in moves:
+        if moved[family] != count:
+            count = moved[family]
+            yield moved
 
 
-def _taken_between(start: np.ndarray, end: np.ndarray, steps: list[Step]) -> list[Step]:
-    """Returns the steps, in order, that lead from one set of counts to another."""
-    left, taken = start - end, []
-    for group, size in steps:
-        if left[group] > 0:
-            left[group] -= size
-            taken.append((group, size))
-    return taken
-
-
-def _next_steps(start: np.ndarray, end: np.ndarray, steps: list[Step]) -> list[Step]:
-    """Returns, in order, each group's first step beyond those that lead from `start` to `end`."""
-    left, following = start - end, []
-    for group, size in steps:
-        if left[group] == 0:
-            following.append((group, size))
-        left[group] -= size
-    return following
+def _room(limits: Sequence[Limit], counts: np.ndarray) -> float:
+    return min(limit.room(counts) for limit in limits)

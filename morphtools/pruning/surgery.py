@@ -1,6 +1,7 @@
-"""Rebuilds a Keras 3 model with only the chosen channels. The original is never changed."""
+"""Rebuilds a Keras model with only the chosen channels. The original is never changed."""
 
-from collections.abc import Container, Mapping, Sequence
+import functools
+from collections.abc import Callable, Container, Mapping, Sequence
 from typing import Any
 
 import keras
@@ -8,30 +9,12 @@ import numpy as np
 
 from morphtools.channels.channel_map import ChannelMap
 from morphtools.errors import MorphtoolsError
-from morphtools.graph import keras_internals, keras_layers
-from morphtools.graph.flat import Weight
+from morphtools.graph import libraries, operations
 from morphtools.graph.keras_adapter import KerasGraph
-
-_PLUGGABLE = ("activation", "constraint", "initializer", "regularizer")
-
-# For each axis of a weight that shrinks, the positions that stay.
-Kept = dict[int, np.ndarray]
-
-
-def kept_parts(channels: ChannelMap, keep: np.ndarray) -> dict[Weight, Kept]:
-    """Returns the part of each weight that stays under the mask `keep`."""
-    parts = {}
-    for weight, axes in channels.weights.items():
-        masks = {index: keep[axis.ids] for index, axis in axes.items()}
-        parts[weight] = {i: np.flatnonzero(mask) for i, mask in masks.items() if not mask.all()}
-    return parts
-
-
-def take(array: np.ndarray, kept: Kept) -> np.ndarray:
-    """Returns the part of an array that stays."""
-    for axis, indices in kept.items():
-        array = np.take(array, indices, axis)
-    return array
+from morphtools.graph.operations import Call
+from morphtools.pruning import copying
+from morphtools.pruning.parts import Kept, kept_parts, kept_shape, take
+from morphtools.pruning.resizing import Resizer
 
 
 class Surgery:
@@ -45,6 +28,7 @@ class Surgery:
     Attributes:
         model: The smaller model, with its weights, not compiled.
         twins: Each weight that was carried over, with its copy.
+        edits: By the id of a copy, what was done to its values after they were cut.
     """
 
     def __init__(
@@ -52,167 +36,151 @@ class Surgery:
         graph: KerasGraph,
         channels: ChannelMap,
         keep: np.ndarray,
-        added: Mapping[int, Sequence[keras.Layer]] | None = None,
+        added: Mapping[int, Sequence[Any]] | None = None,
         dropped: Container[int] = (),
     ) -> None:
+        self.twins: list[tuple[Any, Any]] = []
+        self.edits: dict[int, list[Callable[[np.ndarray], np.ndarray]]] = {}
         self._added, self._dropped = added or {}, dropped
-        self.twins: list[tuple[keras.Variable, keras.Variable]] = []
-        self._graph, self._channels, self._keep = graph, channels, keep
+        self._graph, self._internals = graph, libraries.of(graph.model)
         self._kept = {id(w.variable): kept for w, kept in kept_parts(channels, keep).items()}
+        self._resizer = Resizer(channels, keep, self._shape)
         self._copies: dict[int, Any] = {}
+        self._uses = graph.uses()
 
-        layers = keras_internals.sublayers(graph.model)
-        classes = {type(layer).__name__: type(layer) for layer in layers if _is_custom(layer)}
-        with graph.model.distribute_strategy.scope(), keras.saving.custom_object_scope(classes):
+        layers = filter(libraries.is_custom, libraries.sublayers(graph.model))
+        classes = {type(layer).__name__: type(layer) for layer in layers}
+        known = self._internals.LIBRARY.saving.custom_object_scope(classes)
+        with graph.model.distribute_strategy.scope(), known:
             self.model = self._rebuild(graph.model, None)
             self._copy_state(graph.model)
 
-    def kept(self, weight: keras.Variable) -> Kept:
+    def kept(self, weight: Any) -> Kept:
         """Returns the part that stays of one of the original's weights."""
-        return self._kept.get(id(weight.value), {})
+        return self._kept.get(id(libraries.unwrapped(weight)), {})
 
-    def copy_of(self, layer: keras.Layer) -> keras.Layer:
+    def copy_of(self, layer: Any) -> Any:
         """Returns what one of the original's layers has become."""
         return self._copies[id(layer)]
 
-    def _rebuild(self, model: keras.Model, arguments: Any) -> keras.Model:
+    def edit(self, weight: Any, change: Callable[[np.ndarray], np.ndarray]) -> None:
+        """Changes the values of one of the new model's weights."""
+        weight.assign(change(weight.numpy()))
+        self.edits.setdefault(id(weight), []).append(change)
+
+    def _rebuild(self, model: Any, arguments: Any) -> Any:
         """Rebuilds a model. A nested one takes its input widths from its `arguments`."""
-        structure = keras_internals.input_structure(model)
+        structure = self._internals.input_structure(model)
         originals = keras.tree.flatten(structure)
         given = originals if arguments is None else keras.tree.flatten(arguments)
-        if isinstance(structure, dict) and isinstance(arguments, dict):
-            given = keras.tree.flatten({key: arguments[key] for key in structure})
-        inputs = [_input_like(*pair) for pair in zip(originals, given, strict=True)]
-        if isinstance(model, keras.Sequential):
+        if isinstance(arguments, dict):
+            names = structure if isinstance(structure, dict) else [x.name for x in originals]
+            if set(names) <= set(arguments):
+                order = sorted(names) if isinstance(structure, dict) else names
+                given = keras.tree.flatten([arguments[key] for key in order])
+        inputs = [self._input_like(*pair) for pair in zip(originals, given, strict=True)]
+        sequential = self._internals.LIBRARY.Sequential
+        if isinstance(model, sequential):
             # A dry run builds the layers and gives nested models their input widths.
             tensor = inputs[0]
             for layer in model.layers:
                 tensor = self._call(layer, tensor)
             layers = [each for layer in model.layers for each in self._stand_ins(layer)]
-            copy = keras.Sequential([*inputs, *layers], name=model.name)
+            start = self._input_like(originals[0], given[0])
+            copy = sequential([start, *layers], name=model.name)
         else:
-            copy = keras_internals.rewire(
-                model, keras.tree.pack_sequence_as(structure, inputs), self._call
-            )
+            inputs = keras.tree.pack_sequence_as(structure, inputs)
+            copy = self._internals.rewire(model, inputs, self._call)
+        self._internals.copy_policy(model, copy)
         self._copies[id(model)] = copy
         return copy
 
+    def _input_like(self, original: Any, given: Any) -> Any:
+        shape = tuple(original.shape)
+        if len(given.shape) == len(shape):
+            pairs = zip(shape[1:], tuple(given.shape)[1:], strict=True)
+            shape = (shape[0], *(old if None in (old, new) else new for old, new in pairs))
+        return self._internals.input_like(original, shape)
+
     def _call(self, layer: Any, *args: Any, **kwargs: Any) -> Any:
-        if id(layer) not in self._copies and id(layer) not in self._dropped:
-            if keras_internals.layer_graph(layer) is not None:
-                self._rebuild(layer, args[0] if args else kwargs["inputs"])
-            else:
-                self._copies[id(layer)] = self._copy_leaf(layer)
         if id(layer) in self._dropped:
             output = args[0] if args else kwargs["inputs"]
         else:
-            output = self._copies[id(layer)](*args, **kwargs)
+            call = self._graph.resizable.get(id(layer))
+            if id(layer) not in self._copies:
+                if libraries.is_layer_graph(layer):
+                    self._rebuild(layer, args[0] if args else kwargs["inputs"])
+                else:
+                    self._copies[id(layer)] = self._copy_leaf(layer, call)
+            if call is not None:
+                args, kwargs = self._resizer.arguments(call, args, kwargs)
+            with copying.starting_at_zero(self._copies[id(layer)]):
+                output = self._copies[id(layer)](*args, **kwargs)
+            if call is not None and operations.name(layer):
+                self._check_widths(call, output)
         for follower in self._added.get(id(layer), ()):
             output = follower(output)
         return output
 
-    def _stand_ins(self, layer: keras.Layer) -> list[keras.Layer]:
+    def _stand_ins(self, layer: Any) -> list[Any]:
         own = [] if id(layer) in self._dropped else [self._copies[id(layer)]]
         return [*own, *self._added.get(id(layer), ())]
 
-    def _copy_leaf(self, layer: Any) -> Any:
-        can_change = id(layer) in self._graph.layer_outputs
-        if not can_change and not getattr(layer, "variables", ()):
-            # A Lambda's function or a lookup's vocabulary would not survive a config.
-            return keras_internals.detached_copy(layer)
+    def _copy_leaf(self, layer: Any, call: Call | None) -> Any:
+        # An operation of tf_keras gets its sizes with each call, and may have no config.
+        if call is None or (operations.name(layer) and libraries.is_tf_keras(layer)):
+            return copying.unchanged(layer)
+        is_cut = any(map(self.kept, libraries.weights_of(layer)))
         try:
-            config = layer.get_config()
-            if not _is_custom(layer):
-                config |= _live_objects(layer, config)
-            if can_change:
-                config |= self._new_widths(layer, config)
-            return type(layer).from_config(config)
+            changes = functools.partial(self._resizer.config_changes, call)
+            return copying.resized(layer, changes, is_cut)
         except (TypeError, ValueError, NotImplementedError) as error:
-            raise _cannot_copy(layer, str(error)) from error
+            raise copying.cannot_copy(layer, str(error)) from error
 
-    def _new_widths(self, layer: Any, config: dict[str, Any]) -> dict[str, Any]:
-        changes: dict[str, Any] = {}
-        if any(self.kept(each) for each in getattr(layer, "weights", ())):
-            # A constant initializer may hold an array of the old shape.
-            for name, value in config.items():
-                if isinstance(value, keras.initializers.Constant) and np.ndim(value.value):
-                    changes[name] = "zeros"
-        key = keras_layers.width_key(layer)
-        if key in ("filters", "units"):
-            kernel, output_axis = keras_layers.output_kernel(layer)
-            changes[key] = self._shape(kernel)[output_axis]
-            if config.get("groups", 1) > 1 and kernel.shape[-2] == 1:
-                changes["groups"] = config["groups"] * changes[key] // config[key]
-        elif key is not None:
-            (output,) = self._graph.layer_outputs[id(layer)]
-            sizes = [int(size) for size in np.atleast_1d(config[key])]
-            for index, axis in self._channels.values.get(output, {}).items():
-                # Counted from the end: a Reshape layer's target leaves out the batch axis.
-                position = index - len(output.shape or ())
-                if -position <= len(sizes) and sizes[position] != -1:
-                    sizes[position] = int(self._keep[axis.ids].sum())
-            changes[key] = tuple(sizes)
-        return changes
+    def _check_widths(self, call: Call, output: Any) -> None:
+        """Catches an operation that holds a width in an argument that surgery does not know."""
+        if self._uses[id(call.layer)] > 1:
+            return
+        for value, tensor in zip(call.outputs, keras.tree.flatten(output), strict=False):
+            for axis, mask in self._resizer.masks(value).items():
+                if tensor.shape[axis] not in (None, mask.sum()):
+                    raise MorphtoolsError(
+                        f"The operation {call.name!r} gives {tensor.shape[axis]} channels after "
+                        f"the cut, where {mask.sum()} stay. Leave it whole: keep=[{call.name!r}]."
+                    )
 
-    def _shape(self, weight: keras.Variable) -> list[int]:
-        kept = self.kept(weight)
-        return [len(kept[i]) if i in kept else size for i, size in enumerate(weight.shape)]
+    def _shape(self, weight: Any) -> list[int]:
+        return kept_shape(weight.shape, self.kept(weight))
 
-    def _copy_state(self, model: keras.Model) -> None:
+    def _copy_state(self, model: Any) -> None:
         # Parents come first, because setting `trainable` overwrites it on all children.
-        for layer in keras_internals.sublayers(model):
+        for layer in libraries.sublayers(model):
             copy = self._copies.get(id(layer))
-            if copy is None or not layer.variables:
+            if copy is None:
                 continue
-            if keras_internals.layer_graph(layer) is not None:
+            if all(getattr(each, "seed_generator", None) for each in (layer, copy)):
+                copy.seed_generator.state.assign(layer.seed_generator.state.numpy())
+            if not libraries.weights_of(layer):
+                continue
+            if libraries.is_layer_graph(layer):
                 copy.trainable = layer.trainable
                 continue
-            old, new = keras_internals.sublayers(layer), keras_internals.sublayers(copy)
+            old, new = libraries.sublayers(layer), libraries.sublayers(copy)
             for old_part, new_part in zip(old, new, strict=False):
                 new_part.trainable = old_part.trainable
             self._copy_weights(layer, copy)
             for part in new:
-                if isinstance(part, keras.layers.Normalization):
+                if type(part).__name__ == "Normalization":
                     part.finalize_state()
 
-    def _copy_weights(self, layer: keras.Layer, copy: keras.Layer) -> None:
-        expected = [self._shape(weight) for weight in layer.weights]
-        found = [list(weight.shape) for weight in copy.weights]
+    def _copy_weights(self, layer: Any, copy: Any) -> None:
+        olds, news = libraries.weights_of(layer), libraries.weights_of(copy)
+        expected, found = list(map(self._shape, olds)), [list(weight.shape) for weight in news]
         if found != expected:
-            raise _cannot_copy(layer, f"expected weights of shapes {expected}, found {found}.")
-        for old, new in zip(layer.weights, copy.weights, strict=True):
+            cause = f"expected weights of shapes {expected}, found {found}."
+            raise copying.cannot_copy(layer, cause)
+        for old, new in zip(olds, news, strict=True):
             new.assign(take(old.numpy(), self.kept(old)))
-            new.trainable = old.trainable
+            if isinstance(old, keras.Variable):
+                new.trainable = old.trainable
             self.twins.append((old, new))
-
-
-def _is_custom(layer: Any) -> bool:
-    return not type(layer).__module__.startswith("keras.")
-
-
-def _live_objects(layer: Any, config: dict[str, Any]) -> dict[str, Any]:
-    """Returns a stock layer's activation, regularizers and so on, which may be the user's own."""
-    keys = [key for key in config if key.endswith(_PLUGGABLE) and hasattr(layer, key)]
-    return {key: getattr(layer, key) for key in keys}
-
-
-def _input_like(original: keras.KerasTensor, given: keras.KerasTensor) -> keras.KerasTensor:
-    layer = keras_internals.input_layer(original)
-    shape = original.shape
-    if len(given.shape) == len(shape):
-        pairs = zip(shape[1:], given.shape[1:], strict=True)
-        shape = (shape[0], *(old if None in (old, new) else new for old, new in pairs))
-    return keras.Input(
-        batch_shape=shape,
-        dtype=original.dtype,
-        sparse=original.sparse,
-        name=layer.name if isinstance(layer, keras.layers.InputLayer) else original.name,
-        optional=getattr(layer, "optional", False),
-    )
-
-
-def _cannot_copy(layer: Any, cause: str) -> MorphtoolsError:
-    return MorphtoolsError(
-        f"Layer {layer.name!r} ({type(layer).__name__}) cannot be copied into the smaller model. "
-        f"Its get_config and from_config must rebuild it. They failed with: {cause}"
-    )

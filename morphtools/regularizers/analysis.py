@@ -3,13 +3,15 @@
 import dataclasses
 import functools
 import warnings
+from collections.abc import Iterable
 from typing import Any, Generic
 
 import numpy as np
 import tensorflow as tf
 
 from morphtools import _handles
-from morphtools.channels.channel_map import Axis, map_channels
+from morphtools.channels.channel_map import Axis, full_size
+from morphtools.channels.mapping import map_channels
 from morphtools.channels.structure import Structure
 from morphtools.costs.cost import Cost
 from morphtools.costs.kinds import COSTS
@@ -56,32 +58,40 @@ class Analysis(Generic[Graph]):
         may_be_empty: bool = False,
     ) -> None:
         score_kind = score if isinstance(score, ScoreKind) else look_up("score", score, SCORES)
-        cost_kind = look_up("cost", cost, COSTS)
         if threshold is not None:
             check_amount("threshold", threshold)
         self.threshold = score_kind.threshold if threshold is None else float(threshold)
-        self.unit = cost_kind.unit
-        options = options or Options()
+        self.unit = look_up("cost", cost, COSTS).unit
+        self._score_name = score if isinstance(score, str) else ""
+        self.cost_name = cost
+        self._options = options = options or Options()
         self.graph = graph = marking.mark(
             graph, options.keep, options.tie, options.input_boundary, options.output_boundary
         )
         self.channels = channels = map_channels(graph)
         self.products, uncounted = find_products(graph, channels)
         self.scoring = score_kind.find(graph, channels, self.products, options)
-        charges = cost_kind.charges(graph, channels, self.products, options)
-        self.cost = Cost(charges, len(channels.sizes))
+        self.cost = self.cost_named(cost)
         self.full_cost = self.cost(channels.sizes)
-        self.layers = output_axes(self.products)
+        self.layers = output_axes(self.products) | {
+            f"{name}/heads": channels.weights[weight][axis]
+            for name, (weight, axis) in graph.heads.items()
+        }
 
         self._readings: list[tf.Tensor] = []
         self._scored = {group for source in self.scoring.sources for group in source.axis.groups}
         made = made_groups(self.products)
         free = (self._scored & made) - channels.frozen.keys() - self.scoring.unreliable.keys()
-        self.prunable = sorted(free) if self.full_cost else []
+        # A family shrinks as a whole or not at all.
+        families = channels.families.tolist()
+        self._holders = {f: g for g, f in enumerate(families) if g not in free}
+        self.prunable = [
+            g for g in sorted(free) if self.full_cost and families[g] not in self._holders
+        ]
         if uncounted:
             warnings.warn(
-                f"The cost of {abridge(uncounted)} is not counted, because it depends on a loop "
-                "or on sizes known only at run time. Costs and budgets cover the rest.",
+                f"The cost of {abridge(uncounted)} is not counted, because it depends on a branch, "
+                "or on loops or sizes known only at run time. Costs and budgets cover the rest.",
                 stacklevel=3,
             )
         if not self.prunable and not may_be_empty:
@@ -92,6 +102,22 @@ class Analysis(Generic[Graph]):
         """The graph whose sessions hold the weights, or None if they are eager."""
         weights = self.graph.weights
         return _handles.v1_graph_of(weights[0].variable) if weights else None
+
+    def identity(self) -> dict[str, Any]:
+        """Returns what tells this analysis from that of another model, whatever the names."""
+        widths = enumerate(map(full_size, self.layers.values()), 1)
+        return {
+            "score": self._score_name,
+            "cost": self.cost_name,
+            "full cost": float(f"{self.full_cost:.9g}"),
+            **{f"width of layer {position}": width for position, width in widths},
+        }
+
+    def cost_named(self, name: str) -> Cost:
+        """Returns any cost of this model."""
+        kind = look_up("cost", name, COSTS)
+        charges = kind.charges(self.graph, self.channels, self.products, self._options)
+        return Cost(charges, len(self.channels.sizes))
 
     def cost_of(self, keep: np.ndarray) -> float:
         """Returns the cost with only the channels of the mask `keep`."""
@@ -112,6 +138,25 @@ class Analysis(Generic[Graph]):
             scores[self.channels.span(group)] = measured[self.channels.span(group)]
         return scores
 
+    def best(self, scores: np.ndarray, keep: np.ndarray, counts: np.ndarray) -> np.ndarray:
+        """Narrows `keep` to the highest-scoring `counts[group]` channels of each group."""
+        best = keep.copy()
+        for group in self.prunable:
+            span = self.channels.span(group)
+            order = np.argsort(-np.where(keep[span], scores[span], -1), kind="stable")
+            best[span.start + order[counts[group] :]] = False
+        return best
+
+    def alive_counts(self, scores: np.ndarray) -> np.ndarray:
+        """Returns how many channels each group needs, for all alive ones of its family to stay."""
+        return self.channels.balanced(self.channels.counts(scores > self.threshold))
+
+    def share_of(self, groups: Iterable[int]) -> float:
+        """Returns the share of the cost that goes to producing or reading these groups."""
+        counts = self.channels.sizes
+        counts[list(groups)] = 0
+        return 1 - self.cost(counts) / self.full_cost if self.full_cost else 0.0
+
     def structure(self, keep: np.ndarray) -> Structure:
         """Returns what each layer keeps of the mask `keep`."""
         return Structure.from_mask(self.layers, keep)
@@ -123,14 +168,13 @@ class Analysis(Generic[Graph]):
         found: dict[str, tuple[dict[str, None], set[int]]] = {}
         for name, width in self.layers.items():
             for group in sorted(width.groups - prunable) if isinstance(width, Axis) else ():
-                layers, groups = found.setdefault(self._why_frozen(group), ({}, set()))
+                layers, groups = found.setdefault(self.why_frozen(group), ({}, set()))
                 layers[name] = None
                 groups.add(group)
-        report = []
-        for reason, (layers, groups) in found.items():
-            counts = self.channels.sizes
-            counts[list(groups)] = 0
-            report.append(Frozen(tuple(layers), reason, 1 - self.cost(counts) / self.full_cost))
+        report = [
+            Frozen(tuple(layers), reason, self.share_of(groups))
+            for reason, (layers, groups) in found.items()
+        ]
         return tuple(sorted(report, key=lambda each: -each.cost_share))
 
     def describe_frozen(self) -> str:
@@ -146,12 +190,18 @@ class Analysis(Generic[Graph]):
             return f"{start} it has no {self.scoring.needs}. {self.scoring.remedy}"
         return f"{start} the channels of every layer are frozen.{self.describe_frozen()}"
 
-    def _why_frozen(self, group: int) -> str:
+    def why_frozen(self, group: int) -> str:
+        """Returns the reason for a group that is not prunable."""
         if group in self.channels.frozen:
             return self.channels.frozen[group]
-        if group in self._scored:
+        if group not in self._scored:
+            return f"without a {self.scoring.needs} to score them by"
+        if group in self.scoring.unreliable:
             return self.scoring.unreliable[group]
-        return f"without a {self.scoring.needs} to score them by"
+        holder = self._holders.get(self.channels.families[group], group)
+        if holder == group:
+            return "not made by any layer whose cost is counted"
+        return f"held to the same count as channels that are {self.why_frozen(holder)}"
 
     def _read_sources(self, session: Any) -> list[np.ndarray]:
         sources, graph = self.scoring.sources, self.v1_graph

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from morphtools.channels.channel_map import ChannelMap
 from morphtools.costs.products import Product
-from morphtools.graph.flat import FUSED_NORM_OPS, FlatGraph, Value
+from morphtools.graph.flat import CONTRACTION_OPS, FUSED_NORM_OPS, FlatGraph, Value
 
 
 def find(
@@ -30,6 +30,17 @@ def find(
             for group in unscaled.get(mixing[node].data, none):
                 bypassing.setdefault(group, f"read by {node.layer!r} on a path with no {role}")
             unscaled[output] = groups_in(output)
+        elif node.type in CONTRACTION_OPS:
+            # What both operands leave unscaled counts in the sum, or in the result.
+            groups = none.union(*(unscaled.get(each, none) for each in node.inputs))
+            for factor in node.inputs:
+                groups -= groups_in(factor) - unscaled.get(factor, none)
+            for group in groups - groups_in(output):
+                bypassing.setdefault(group, f"read by {node.layer!r} on a path with no {role}")
+            unscaled[output] = groups & groups_in(output)
+        elif node.type in ("Split", "SplitV", "StridedSlice"):
+            groups = none.union(*(unscaled.get(each, none) for each in node.inputs))
+            unscaled.update({part: groups & groups_in(part) for part in node.outputs})
         elif output in channels.values:
             groups = none.union(*(unscaled.get(each, none) for each in node.inputs))
             if node.type in FUSED_NORM_OPS and node.inputs[1] in scales:

@@ -7,10 +7,27 @@ and reducing.
 import collections
 import functools
 
+import numpy as np
 import tensorflow as tf
 
 from morphtools.regularizers.analysis import Analysis
 from morphtools.regularizers.scores import Reading, Source
+
+
+class Families:
+    """Gives each entry of a vector over groups the maximum or the mean over its family."""
+
+    def __init__(self, families: np.ndarray) -> None:
+        self._members = np.equal.outer(np.unique(families), families).astype(np.float32)
+
+    def largest(self, counts: tf.Tensor) -> tf.Tensor:
+        members = tf.constant(self._members)
+        return tf.reduce_max(members * tf.reduce_max(members * counts, 1, keepdims=True), 0)
+
+    def mean(self, sums: tf.Tensor) -> tf.Tensor:
+        members = tf.constant(self._members)
+        means = tf.reduce_sum(members * sums, 1, keepdims=True) / self._members.sum(1)[:, None]
+        return tf.reduce_sum(members * means, 0)
 
 
 class ScorePlan:
@@ -32,6 +49,8 @@ class ScorePlan:
         for group in analysis.prunable:
             self.buckets[depths[group], self.sizes[group]].append(group)
         self.order = [group for groups in self.buckets.values() for group in groups]
+        families = analysis.channels.families[self.order]
+        self.families = Families(families) if len(set(families)) < len(families) else None
 
 
 class Snapshot:
@@ -53,13 +72,15 @@ class Snapshot:
 
     @functools.cached_property
     def alive_counts(self) -> tf.Tensor:
-        """The number of alive channels in each group."""
-        return self._row_sums([alive for _, alive in self._matrices])
+        """The number of alive channels in each group, or the most in its family."""
+        counts = self._row_sums([alive for _, alive in self._matrices])
+        return self._plan.families.largest(counts) if self._plan.families else counts
 
     @functools.cached_property
     def score_sums(self) -> tf.Tensor:
-        """The sum of the scores in each group."""
-        return self._row_sums([scores for scores, _ in self._matrices])
+        """The sum of the scores in each group, averaged over its family."""
+        sums = self._row_sums([scores for scores, _ in self._matrices])
+        return self._plan.families.mean(sums) if self._plan.families else sums
 
     @functools.cached_property
     def by_group(self) -> dict[int, tuple[tf.Tensor, tf.Tensor]]:

@@ -5,23 +5,28 @@ from collections.abc import Callable
 from typing import Any
 
 import keras
+import numpy as np
 import tensorflow as tf
 
+from morphtools._state import JsonState
 from morphtools.channels.structure import Structure
 from morphtools.errors import MorphtoolsError, check_amount
-from morphtools.graph import adapters, keras_internals
+from morphtools.graph import adapters, libraries
 from morphtools.options import parse_options
 from morphtools.regularizers import budgets
 from morphtools.regularizers.analysis import Analysis, Frozen
 from morphtools.regularizers.dense_term import DenseTerm
+from morphtools.regularizers.watchdog import Watchdog
 
 
-class Regularizer:
+class Regularizer(JsonState):
     """Pushes the channels of a model toward zero, each as hard as it is costly.
 
     The term is the sum over channels of their score times the cost of one more such channel at the
     current alive widths (Gordon et al., MorphNet, arXiv 1711.06798). Channels that must go
     together, such as those of a residual sum, share one score.
+
+    In a `tf.train.Checkpoint` it saves its strength, and refuses to be restored for another model.
 
     Args:
         model: A Keras 3 or tf_keras model of any kind, a `tf.function`, a callable `tf.Module`,
@@ -55,11 +60,15 @@ class Regularizer:
         self._analysis = Analysis(graph, score, cost, threshold, parsed)
         self._dense = DenseTerm(self._analysis)
         self._collected: tf.Tensor | None = None
+        self._strength: Any = None
+        self._is_attached = False
+        weights = [source.weight.variable for source in self._analysis.scoring.sources]
+        self._watchdog = Watchdog(model if libraries.is_layer(model) else None, weights)
 
     @tf.autograph.experimental.do_not_convert
     def term(self) -> tf.Tensor:
         """Returns the float32 scalar to add to a loss, times a strength, in the cost's unit."""
-        return self._dense.term()
+        return self._watchdog.marked(self._dense.term())
 
     @tf.autograph.experimental.do_not_convert
     def cost(self) -> tf.Tensor:
@@ -68,7 +77,12 @@ class Regularizer:
 
     def structure(self, session: Any = None) -> Structure:
         """Returns the alive output channels by layer. A v1 graph needs a session, or a default."""
-        return self._analysis.structure(self._analysis.scores(session) > self._analysis.threshold)
+        analysis = self._analysis
+        if analysis.v1_graph is not None:
+            self._watchdog.check_graph(analysis.v1_graph)
+        scores = analysis.scores(session)
+        everything = np.ones(len(scores), bool)
+        return analysis.structure(analysis.best(scores, everything, analysis.alive_counts(scores)))
 
     def expand(self, structure: Structure, budget: float) -> dict[str, int]:
         """Returns the widths of a structure, all scaled up by the largest factor within a budget.
@@ -84,27 +98,61 @@ class Regularizer:
         """The channels that are never penalized: their `layers`, `reason` and `cost_share`."""
         return self._analysis.frozen
 
-    def attach(self, strength: float | tf.Variable) -> None:
+    @property
+    def strength(self) -> Any:
+        """What `attach` was last given, or what a checkpoint restored. None before either."""
+        return self._strength
+
+    def attach(self, strength: float | tf.Variable | None = None) -> None:
         """Adds `strength * term()` to a Keras model's losses, so that `model.fit` minimizes it.
 
         In a v1 graph it goes into the collection of regularization losses. A second call replaces
-        the strength. A variable can be changed during training.
+        the strength. A variable can be changed during training. None stands for the strength
+        that the regularizer already has, as after a restore.
         """
+        strength = self._strength if strength is None else strength
         if not isinstance(strength, tf.Variable | keras.Variable | tf.Tensor):
             check_amount("strength", strength)
         if hasattr(self._model, "trainable_weights"):
             self._check_trainable()
         self._set_loss(lambda: self.term() * _as_float32(strength))
+        self._strength, self._is_attached = strength, True
+        self._watchdog.start()
 
     def detach(self) -> None:
         """Takes the term out of the model's losses, if it is there."""
         self._set_loss(None)
+        self._is_attached = False
+        self._watchdog.stop()
+
+    def identity(self) -> dict[str, Any]:
+        return self._analysis.identity()
+
+    def state(self) -> dict[str, Any]:
+        is_number = isinstance(self._strength, numbers.Real)
+        return {"strength": float(self._strength) if is_number else None}
+
+    def set_state(self, state: dict[str, Any]) -> None:
+        if state["strength"] is None:
+            return
+        if isinstance(self._strength, tf.Variable | keras.Variable):
+            self._strength.assign(state["strength"])
+        elif self._is_attached:
+            self.attach(state["strength"])
+        else:
+            self._strength = state["strength"]
+
+    def _trackable_children(self, *args: Any, **kwargs: Any) -> dict[str, Any]:
+        # Not the model, so that neither its weights nor their optimizer slots come along.
+        is_variable = isinstance(self._strength, tf.Variable | keras.Variable)
+        return {"strength": libraries.unwrapped(self._strength)} if is_variable else {}
+
+    def _lookup_dependency(self, name: str, cached_dependencies: Any = None) -> Any:
+        return self._trackable_children().get(name)
 
     def _set_loss(self, loss: Callable[[], tf.Tensor] | None) -> None:
-        if isinstance(self._model, keras.Layer):
-            keras_internals.set_extra_loss(self._model, self, loss)
-        elif adapters.is_tf_keras(self._model):
-            keras_internals.set_tf_keras_loss(self._model, self, loss)
+        if libraries.is_layer(self._model):
+            libraries.of(self._model).set_extra_loss(self._model, self, loss)
         elif (graph := self._analysis.v1_graph) is not None:
             losses = graph.get_collection_ref(tf.compat.v1.GraphKeys.REGULARIZATION_LOSSES)
             losses[:] = [each for each in losses if each is not self._collected]
@@ -118,7 +166,7 @@ class Regularizer:
             )
 
     def _check_trainable(self) -> None:
-        trainable = {id(keras_internals.unwrapped(w)) for w in self._model.trainable_weights}
+        trainable = {id(libraries.unwrapped(w)) for w in self._model.trainable_weights}
         scoring = self._analysis.scoring
         if not any(id(source.weight.variable) in trainable for source in scoring.sources):
             raise MorphtoolsError(

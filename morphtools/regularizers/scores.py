@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 import tensorflow as tf
 
 from morphtools.channels.channel_map import Axis, ChannelMap
-from morphtools.costs.products import Product
+from morphtools.costs.products import Product, makers
 from morphtools.errors import MorphtoolsError
 from morphtools.graph.flat import FlatGraph, Weight
 from morphtools.options import Options
@@ -89,8 +89,8 @@ def gate_sources(graph: FlatGraph, channels: ChannelMap) -> Scoring:
 def kernel_sources(channels: ChannelMap, products: Sequence[Product], measure: Measure) -> Scoring:
     """A measure of the part of a kernel that makes each output channel."""
     stored = [
-        each.layout.stored(each.layout.kernel_out)
-        for each in products
+        each.stored(channels, each.layout.kernel_out)
+        for each in makers(products)
         if each.layout is not None and not each.layout.is_depthwise
     ]
     sources = [
@@ -118,7 +118,7 @@ def group_lasso(columns: tf.Tensor, l1_fraction: float) -> tf.Tensor:
 def _measured(weight: Weight, axis: int, measure: Measure) -> Reading:
     values = read_weight(weight)
     if axis != len(weight.shape) - 1:
-        values = tf.linalg.matrix_transpose(values)  # The channels are on one of the last two axes.
+        values = tf.transpose(values, [*(i for i in range(len(weight.shape)) if i != axis), axis])
     scores = tf.cast(measure(tf.reshape(values, [-1, weight.shape[axis]])), tf.float32)
     if scores.shape != (weight.shape[axis],):
         raise MorphtoolsError(

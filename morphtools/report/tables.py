@@ -9,24 +9,22 @@ from rich.table import Table
 from rich.text import Text
 
 from morphtools.channels.structure import Structure
+from morphtools.costs.kinds import COSTS
 from morphtools.errors import amount
+from morphtools.pruning.result import Result, Spending
 
 
 def print_run(metrics: Mapping[str, Any], structure: Structure) -> None:
     """Prints a run, from the content of its metrics file and its structure."""
     console = Console(highlight=False, markup=False)
 
-    widths = _table("Layer", "Before", "After")
-    for name, width in structure.items():
-        widths.add_row(Text(name), str(structure.original[name]), str(width))
-    console.print(widths)
+    console.print(_widths(structure))
 
     before, after = metrics["before"], metrics["after"]
     cost_label = "FLOPs" if metrics["cost"] == "flops" else f"Cost ({metrics['unit']})"
     summary = _table("", "Before", "After", "Change")
     for label, key in ((cost_label, "cost"), ("Parameters", "params")):
-        share = f"{after[key] / before[key]:.1%} left"
-        summary.add_row(label, amount(before[key]), amount(after[key]), share)
+        summary.add_row(label, *_change(before[key], after[key]))
     for name, old in before["metrics"].items():
         new, label = after["metrics"][name], f"{metrics['evaluated_on'].capitalize()} {name}"
         if old is None or new is None:
@@ -39,6 +37,33 @@ def print_run(metrics: Mapping[str, Any], structure: Structure) -> None:
 
     console.print(f"The budget was {amount(metrics['budget'])} {metrics['unit']}.")
     console.print(f"The cut moved the outputs by {metrics['output_shift']:.1e}, relative.")
+
+
+def print_cut(result: Result, cost: str, params_before: int) -> None:
+    """Prints what `prune` did. `cost` names the one that a result with no budget speaks of."""
+    console = Console(highlight=False, markup=False)
+    console.print(_widths(result.structure))
+    summary = _table("", "Before", "After", "Change", "Budget")
+    costs = result.costs or {cost: Spending(result.cost_before, result.cost_after, None)}
+    for name, (before, after, budget) in costs.items():
+        label = "FLOPs" if name == "flops" else f"Cost ({COSTS[name].unit})"
+        summary.add_row(label, *_change(before, after), "" if budget is None else amount(budget))
+    summary.add_row("Parameters", *_change(params_before, result.model.count_params()))
+    console.print(summary)
+    console.print(f"The cut moved the outputs by {result.output_shift:.1e}, relative.")
+    for frozen in result.frozen:
+        console.print(f"Kept whole: {frozen}.", soft_wrap=True)
+
+
+def _widths(structure: Structure) -> Table:
+    widths = _table("Layer", "Before", "After")
+    for name, width in structure.items():
+        widths.add_row(Text(name), str(structure.original[name]), str(width))
+    return widths
+
+
+def _change(before: float, after: float) -> tuple[str, str, str]:
+    return amount(before), amount(after), f"{after / (before or 1):.1%} left"
 
 
 def _table(first: str, *numbers: str) -> Table:

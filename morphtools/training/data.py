@@ -1,6 +1,7 @@
 """Turns the data that `shrink` is given into batches, and checks them against the model."""
 
 import dataclasses
+from collections.abc import Callable
 from typing import Any
 
 import keras
@@ -8,14 +9,21 @@ import numpy as np
 import tensorflow as tf
 
 from morphtools.errors import MorphtoolsError
-from morphtools.graph import keras_internals
+from morphtools.graph import libraries
+
+# A resumed run reads a dataset again up to where it stopped, unless that is further than this.
+_MOST_SKIPPED = 20_000
 
 
 @dataclasses.dataclass(frozen=True)
 class TrainingData:
-    """Batches of (x, y) or (x, y, sample_weight), and how many of them make an epoch."""
+    """Batches of (x, y) or (x, y, sample_weight), and how many of them make an epoch.
 
-    dataset: tf.data.Dataset
+    Attributes:
+        batches: Takes a seed and a step, and gives the endless batches from that step on.
+    """
+
+    batches: Callable[[int, int], tf.data.Dataset]
     steps_per_epoch: int
 
 
@@ -23,18 +31,39 @@ def for_training(data: Any, batch_size: int, steps_per_epoch: int | None) -> Tra
     """Arrays are shuffled and batched. A dataset is used as it is."""
     if isinstance(data, tf.data.Dataset):
         dataset = _checked(data, "train")
-    else:
-        examples = _from_arrays(data, "train")
-        count = len(examples)
-        # Whole batches keep shapes static. The shuffle leaves out other examples each epoch.
-        dataset = examples.shuffle(count).batch(min(batch_size, count), drop_remainder=True)
-    return TrainingData(dataset.prefetch(1), steps_per_epoch or _count_batches(dataset))
+
+        def repeated(seed: int, step: int) -> tf.data.Dataset:
+            return dataset.repeat().skip(step if step <= _MOST_SKIPPED else 0).prefetch(1)
+
+        return TrainingData(repeated, steps_per_epoch or _count_batches(dataset))
+
+    tensors = tf.nest.map_structure(tf.convert_to_tensor, _checked_arrays(data, "train"))
+    count = len(tf.nest.flatten(tensors)[0])
+    size = min(batch_size, count)
+    per_pass = count // size
+
+    def shuffled(seed: int, step: int) -> tf.data.Dataset:
+        def one_pass(index: tf.Tensor) -> tf.data.Dataset:
+            order = tf.random.experimental.stateless_shuffle(tf.range(count), [seed, index])
+            # Whole batches keep shapes static. The shuffle leaves out other examples each pass.
+            return tf.data.Dataset.from_tensor_slices(
+                tf.reshape(order[: per_pass * size], [-1, size])
+            )
+
+        indices = tf.data.Dataset.counter(step // per_pass).flat_map(one_pass).skip(step % per_pass)
+        gathered = indices.map(
+            lambda rows: tf.nest.map_structure(lambda t: tf.gather(t, rows), tensors)
+        )
+        return gathered.prefetch(1)
+
+    return TrainingData(shuffled, steps_per_epoch or per_pass)
 
 
 def for_validation(data: Any, batch_size: int) -> tf.data.Dataset:
     """Returns every example once, in batches."""
     if not isinstance(data, tf.data.Dataset):
-        return _from_arrays(data, "validation_data").batch(batch_size)
+        arrays = _checked_arrays(data, "validation_data")
+        return tf.data.Dataset.from_tensor_slices(arrays).batch(batch_size)
     if data.cardinality() == tf.data.INFINITE_CARDINALITY:
         raise MorphtoolsError("validation_data repeats forever. Leave out repeat(), or add take().")
     return _checked(data, "validation_data")
@@ -47,9 +76,9 @@ def first_batch(dataset: tf.data.Dataset, argument: str) -> tuple[Any, Any, Any]
     raise MorphtoolsError(f"{argument} holds no examples.")
 
 
-def example_shapes(model: keras.Model, x: Any, argument: str) -> list[tuple[int, ...]]:
+def example_shapes(model: Any, x: Any, argument: str) -> list[tuple[int, ...]]:
     """Returns the shape of one example for each model input, once it is known that they fit."""
-    structure = keras_internals.input_structure(model)
+    structure = libraries.of(model).input_structure(model)
     inputs = keras.tree.flatten(structure)
     if isinstance(x, dict):
         names = sorted(structure) if isinstance(structure, dict) else [i.name for i in inputs]
@@ -88,7 +117,7 @@ def _checked(dataset: tf.data.Dataset, argument: str) -> tf.data.Dataset:
     return dataset
 
 
-def _from_arrays(data: Any, argument: str) -> tf.data.Dataset:
+def _checked_arrays(data: Any, argument: str) -> tuple[Any, ...]:
     if not isinstance(data, tuple | list) or len(data) not in (2, 3):
         raise MorphtoolsError(
             f"{argument} must be a batched tf.data.Dataset, or arrays (x, y) or "
@@ -100,7 +129,7 @@ def _from_arrays(data: Any, argument: str) -> tf.data.Dataset:
         raise MorphtoolsError(f"The arrays of {argument} must be equally long, found {lengths}.")
     if not lengths[0]:
         raise MorphtoolsError(f"{argument} holds no examples.")
-    return tf.data.Dataset.from_tensor_slices(parts)
+    return parts
 
 
 def _to_arrays(part: Any) -> Any:

@@ -6,7 +6,7 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from morphtools.graph import keras_internals
+from morphtools.graph import libraries
 
 
 class Loop:
@@ -21,21 +21,30 @@ class Loop:
 
     def __init__(
         self,
-        model: keras.Model,
+        model: Any,
         batch: Any,
         penalty: Callable[[], tf.Tensor] | None = None,
         after_update: Callable[[], None] | None = None,
     ) -> None:
         self.model = model
         self._penalty = penalty
-        self._strategy = model.distribute_strategy
+        self._strategy, self._internals = model.distribute_strategy, libraries.of(model)
         with self._strategy.scope():
-            self._loss = keras.metrics.Mean()
+            self._loss = self._internals.LIBRARY.metrics.Mean()
             # A distributed step cannot make variables while it is traced.
-            keras_internals.build_training_state(model, batch)
+            self._internals.build_training_state(model, batch)
         self.train_step = self._distributed(self._train, after_update)
         self._test_step = self._distributed(self._test)
         self.forward_step = self._distributed(self._forward)
+
+    def variables(self) -> dict[str, list[tf.Variable]]:
+        """Returns everything that a step changes."""
+        parts = {
+            "model": [each for each in self.model.variables if hasattr(each, "assign")],
+            "optimizer": self._internals.optimizer_variables(self.model.optimizer),
+            "metrics": [v for each in (self._loss, *self.model.metrics) for v in each.variables],
+        }
+        return {name: list(map(libraries.unwrapped, part)) for name, part in parts.items()}
 
     def logs(self) -> dict[str, float]:
         """Returns the loss and the metrics, as means since the last reset."""
@@ -67,7 +76,7 @@ class Loop:
 
         if self.model.run_eagerly:
             return run_step
-        jit_compile = self.model.jit_compile
+        jit_compile = bool(self.model.jit_compile)
         return tf.function(
             run_step, autograph=False, jit_compile=jit_compile, reduce_retracing=True
         )
@@ -79,8 +88,7 @@ class Loop:
             if self._penalty is not None:
                 # Gradients are summed over replicas, and each replica computes the whole penalty.
                 loss += tf.cast(tf.nn.scale_regularization_loss(self._penalty()), loss.dtype)
-            loss = optimizer.scale_loss(loss)
-        optimizer.apply_gradients(zip(tape.gradient(loss, weights), weights, strict=True))
+        self._internals.minimize(optimizer, loss, weights, tape)
 
     def _test(self, batch: Any) -> None:
         self._measure(batch, training=False)
@@ -91,7 +99,9 @@ class Loop:
     def _measure(self, batch: Any, training: bool) -> tf.Tensor:
         x, y, sample_weight = keras.utils.unpack_x_y_sample_weight(batch)
         predictions = self.model(x, training=training)
-        loss = self.model.compute_loss(x, y, predictions, sample_weight, training=training)
+        loss = self._internals.compute_loss(
+            self.model, x, y, predictions, sample_weight, training=training
+        )
         self.model.compute_metrics(x, y, predictions, sample_weight)
         # Keras has divided the loss by the number of replicas.
         examples = tf.shape(keras.tree.flatten(x)[0])[0]

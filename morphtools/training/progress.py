@@ -34,11 +34,16 @@ class Progress:
         if not self._bar.disable:
             self._bar.stop()
 
+    def say(self, text: str) -> None:
+        """Shows a line of text."""
+        if self._verbose:
+            self._console.print(text, markup=False, soft_wrap=True)
+
     def update(self, steps: int, logs: Mapping[str, float], note: str = "") -> None:
         """Shows the logs as they are after `steps` steps, followed by `note`."""
         epoch, rest = divmod(steps, self._steps_per_epoch)
         figures = [f"{name} {value:.3f}" for name, value in logs.items()]
         text = "  ".join([f"epoch {epoch + bool(rest)}/{self._epochs}", *figures, note]).rstrip()
         self._bar.update(self._task, completed=steps, description=text)
-        if self._verbose and not self._has_bar and not rest:
-            self._console.print(text, markup=False, soft_wrap=True)
+        if not self._has_bar and not rest:
+            self.say(text)

@@ -7,10 +7,9 @@ after a short run ruins the predictions of a model whose weights are fine.
 from collections.abc import Iterator
 from typing import Any
 
-import keras
 import numpy as np
 
-from morphtools.graph import keras_internals
+from morphtools.graph import keras_layers, libraries
 from morphtools.training.loop import Loop
 
 # So large that an average that starts here shows its own decay and nothing else.
@@ -21,9 +20,8 @@ def refresh(loop: Loop, batches: Iterator[Any], count: int) -> None:
     """Sets each moving statistic that training updates to its mean over `count` batches."""
     weights = [
         weight
-        for layer in keras_internals.sublayers(loop.model)
-        if isinstance(layer, keras.layers.BatchNormalization)
-        and not getattr(layer, "renorm", False)
+        for layer in libraries.sublayers(loop.model)
+        if keras_layers.is_batch_norm(layer) and not getattr(layer, "renorm", False)
         for weight in (layer.moving_mean, layer.moving_variance)
     ]
     trained = [weight.numpy() for weight in weights]
@@ -33,7 +31,7 @@ def refresh(loop: Loop, batches: Iterator[Any], count: int) -> None:
 
     def average(start: float, steps: int) -> list[np.ndarray]:
         for weight in weights:
-            weight.assign(np.full(weight.shape, start))
+            weight.assign(np.full(weight.shape, start, np.float32))
         for _ in range(steps):
             loop.forward_step(next(batches))
         return [weight.numpy().astype(float) for weight in weights]
@@ -41,4 +39,4 @@ def refresh(loop: Loop, batches: Iterator[Any], count: int) -> None:
     # Measured, not taken from `momentum`, since a shared layer updates several times in a step.
     decays = [value / _HUGE for value in average(_HUGE, 1)]
     for weight, value, decay in zip(weights, average(0, count), decays, strict=True):
-        weight.assign(value / (1 - decay**count))
+        weight.assign(np.float32(value / (1 - decay**count)))

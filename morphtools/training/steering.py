@@ -1,12 +1,16 @@
 """Brings the cost down a ramp to the budget, by steering the strength and choosing channels."""
 
+import dataclasses
 import math
+from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
 from morphtools.pruning.selection import Selector
 from morphtools.regularizers.analysis import Analysis
+from morphtools.regularizers.budgets import Limit
 from morphtools.regularizers.dense_term import DenseTerm
 from morphtools.training.fading import Fader
 
@@ -35,14 +39,19 @@ class Steering:
     """
 
     def __init__(
-        self, analysis: Analysis, selector: Selector, budget: float, steps: int, loss_scale: float
+        self,
+        analysis: Analysis,
+        selector: Selector,
+        limits: Sequence[Limit],
+        steps: int,
+        loss_scale: float,
     ) -> None:
-        self._analysis, self._selector, self._budget = analysis, selector, budget
+        self._analysis, self._selector, self._limits = analysis, selector, limits
         fade_steps = max(1, min(_FADE_STEPS, steps // 4))
         self._ramp_steps = steps - fade_steps
         self._interval = max(1, self._ramp_steps // _ROUNDS)
         self._unit = loss_scale / analysis.full_cost
-        self._level = _START if budget < analysis.full_cost else 0.0
+        self._level = _START if any(each.budget < each.full for each in limits) else 0.0
         self._strength = tf.Variable(self.strength, dtype=tf.float32, trainable=False)
         self._term = DenseTerm(analysis)
         self.fader = Fader(analysis, fade_steps)
@@ -61,7 +70,18 @@ class Steering:
     def status(self) -> str:
         """Returns the cost against the budget, as shares of the full cost."""
         full = self._analysis.full_cost
-        return f"cost {self.cost / full:.1%} (budget {self._budget / full:.1%})"
+        return f"cost {self.cost / full:.1%} (budget {self._limits[0].budget / full:.1%})"
+
+    def state(self) -> dict[str, Any]:
+        """Returns what a checkpoint needs, besides the fader's variable."""
+        chosen = np.flatnonzero(~self.keep).tolist()
+        return {"level": self._level, "unit": self._unit, "chosen": chosen}
+
+    def set_state(self, state: dict[str, Any]) -> None:
+        """Goes on from a checkpoint."""
+        self._level, self._unit = state["level"], state["unit"]
+        self._strength.assign(self.strength)
+        self.keep = ~np.isin(np.arange(len(self.keep)), state["chosen"])
 
     def penalty(self) -> tf.Tensor:
         """Returns what to add to the loss."""
@@ -76,7 +96,7 @@ class Steering:
         """Sets the strength, and chooses the channels that start to fade at this step."""
         scores = self._analysis.scores()
         if step == self._ramp_steps:
-            self.keep = self._selector.fit(scores, self.keep, self._budget)
+            self.keep = self._selector.fit(scores, self.keep, self._limits)
             self._level = 0.0
         else:
             self._steer(scores, step)
@@ -84,14 +104,21 @@ class Steering:
         self._strength.assign(self.strength)
         self.fader.fade_all_but(self.keep)
 
-    def _ramp(self, step: int) -> float:
-        full = self._analysis.full_cost
-        return full * (self._budget / full) ** (step / self._ramp_steps)
+    def _ramp(self, step: int) -> list[Limit]:
+        progress = step / self._ramp_steps
+        return [
+            dataclasses.replace(each, budget=each.full * (each.budget / each.full) ** progress)
+            for each in self._limits
+            if each.budget < each.full
+        ]
 
     def _steer(self, scores: np.ndarray, step: int) -> None:
-        alive = self._analysis.cost_of(self.keep & (scores > self._analysis.threshold))
-        target = self._ramp(step)
+        alive = self._analysis.alive_counts(np.where(self.keep, scores, 0))
         # In rounds of the ramp: 1 when the regularizer has done nothing since the last one.
-        lag = np.clip((alive - target) / (self._ramp(step - self._interval) - target), -1, 1)
+        lags = [
+            (now.cost(alive) - now.budget) / (last.budget - now.budget)
+            for now, last in zip(self._ramp(step), self._ramp(step - self._interval), strict=True)
+        ]
+        lag = np.clip(max(lags), -1, 1)
         change = math.pow(_RANGE, lag * self._interval / self._ramp_steps)
         self._level = min(max(self._level * change, _LEAST), _MOST)

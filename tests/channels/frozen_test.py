@@ -5,7 +5,7 @@ from absl.testing import parameterized
 from keras import layers, ops
 
 import morphtools as mt
-from tests import catalogue
+from tests import catalogue, kit
 
 
 class Scale(layers.Layer):
@@ -32,12 +32,12 @@ class OwnConv(layers.Conv2D):
 
 
 def around(middle):
-    @catalogue.keras_model((4, 4, 3))
+    @kit.keras_model((4, 4, 3))
     def build(x):
-        x = middle(catalogue.conv(catalogue.conv(x, 9, "free"), 6, "held"))
-        return catalogue.head(catalogue.conv(x, 5))
+        x = middle(kit.conv(kit.conv(x, 9, "free"), 6, "held"))
+        return kit.head(kit.conv(x, 5))
 
-    return catalogue.randomize(build())
+    return kit.randomize(build())
 
 
 class FrozenTest(parameterized.TestCase, tf.test.TestCase):
@@ -50,7 +50,7 @@ class FrozenTest(parameterized.TestCase, tf.test.TestCase):
         ("no_rule", lambda x: ops.cumsum(x, -1), "Cumsum op .* has no rule"),
         ("softmax", lambda x: layers.Softmax()(x), "normalizes across"),
         ("mean", lambda x: ops.mean(x, -1, keepdims=True), "reduces across"),
-        ("slice", lambda x: x[..., :4], "slices"),
+        ("slice", lambda x: x[..., ::2], "slices"),
         ("reversal", lambda x: x[..., ::-1], "slices"),
         ("pad", lambda x: ops.pad(x, [[0, 0]] * 3 + [[1, 0]]), "pads"),
         ("tile", lambda x: ops.tile(x, [1, 1, 1, 2]), "repeats"),
@@ -62,12 +62,12 @@ class FrozenTest(parameterized.TestCase, tf.test.TestCase):
     def test_is_frozen_and_named_while_the_rest_shrinks(self, middle, reason):
         model = around(middle)
         for name in ("free_bn", "held_bn"):
-            catalogue.kill(model.get_layer(name), [0, 2])
+            kit.kill(model.get_layer(name), [0, 2])
         result = mt.prune(model)
         self.assertEqual((result.structure["free"], result.structure["held"]), (7, 6))
         (held,) = [each for each in result.frozen if "held" in each.layers]
         self.assertRegex(held.reason, reason)
-        x = catalogue.inputs_for(model)
+        x = kit.inputs_for(model)
         self.assertAllClose(result.model(x), model(x), atol=1e-5)
 
     @parameterized.parameters(
@@ -83,13 +83,13 @@ class FrozenTest(parameterized.TestCase, tf.test.TestCase):
         model = around(layers.Softmax())
         at_stake = 2 * 9 * 16 * (9 * 6 + 6 * 5)
         share = mt.Regularizer(model).frozen[0].cost_share
-        self.assertAllClose(share, at_stake / catalogue.count_flops(model))
+        self.assertAllClose(share, at_stake / kit.count_flops(model))
 
 
 class CountingTest(tf.test.TestCase):
     def sequence_model(self, layer):
         x = steps = keras.Input((5, 3))
-        x = layers.Dense(8)(catalogue.norm(layers.Dense(6)(x)))
+        x = layers.Dense(8)(kit.norm(layers.Dense(6)(x)))
         return keras.Model(steps, layer(x))
 
     def test_attention_is_counted(self):
@@ -97,8 +97,15 @@ class CountingTest(tf.test.TestCase):
         dense, projections, attention = 5 * (3 * 6 + 6 * 8), 4 * 5 * 8 * 6, 2 * 2 * 5 * 5 * 3
         self.assertEqual(mt.Regularizer(model).cost(), 2 * (dense + projections + attention))
 
+    def test_each_step_of_a_recurrent_layer_is_counted_once(self):
+        model = self.sequence_model(layers.LSTM(4))
+        self.assertEqual(mt.Regularizer(model).cost(), 2 * 5 * (3 * 6 + 6 * 8 + (8 + 4) * 16))
+
     def test_a_loop_that_cannot_be_counted_is_named(self):
-        model = self.sequence_model(layers.LSTM(4, name="memory"))
+        def until_small(x):
+            return tf.while_loop(lambda x: tf.norm(x) > 1, lambda x: [x @ tf.eye(8) / 2], [x])[0]
+
+        model = self.sequence_model(layers.Lambda(until_small, (5, 8), name="memory"))
         with self.assertWarnsRegex(UserWarning, "cost of memory is not counted"):
             self.assertEqual(mt.Regularizer(model).cost(), 2 * 5 * (3 * 6 + 6 * 8))
 

@@ -12,7 +12,7 @@ from absl.testing import parameterized
 from keras import layers
 
 from morphtools.cli import main
-from tests import catalogue
+from tests import kit
 
 SAMPLES = pathlib.Path(__file__).parents[1] / "samples"
 
@@ -26,7 +26,7 @@ IMAGES = (
 def tiny_model(activation=None):
     keras.utils.set_random_seed(0)
     x = image = keras.Input((4, 4, 1))
-    x = layers.Flatten()(catalogue.conv(x, 8, "conv"))
+    x = layers.Flatten()(kit.conv(x, 8, "conv"))
     return keras.Model(image, layers.Dense(2, activation, name="logits")(x))
 
 
@@ -74,7 +74,7 @@ class ShrinkCommandTest(parameterized.TestCase, tf.test.TestCase):
         self.assertEqual(status, 0, output)
         model = keras.saving.load_model(self.out / "model.keras")
         metrics = json.loads((self.out / "metrics.json").read_text())
-        self.assertEqual(metrics["after"]["flops"], catalogue.count_flops(model))
+        self.assertEqual(metrics["after"]["flops"], kit.count_flops(model))
         self.assertEqual(model.get_layer("conv").filters, 4)
         self.assertAllEqual(np.argmax(model(IMAGES * scale), 1), LABELS)
         self.assertEqual(metrics["after"]["metrics"]["accuracy"], 1)

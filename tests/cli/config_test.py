@@ -32,6 +32,7 @@ class ConfigTest(parameterized.TestCase):
                 "steps_per_epoch": 100,
                 "learning_rate": 0.001,
                 "round_to": 8,
+                "min_width": 1,
                 "cost": "latency",
                 "score": "group_lasso",
                 "l1_fraction": 0.25,

@@ -71,8 +71,9 @@ class EagerKindsTest(parameterized.TestCase, tf.test.TestCase):
         self.assertLess(regularizer.term(), expected()[0, 1])
         regularizer.detach()
         self.assertEqual(model.evaluate(*data, verbose=0), 0)
-        with self.assertRaisesRegex(mt.MorphtoolsError, r"structure\(\) gives the widths"):
-            mt.prune(model)
+        if type(model).__name__ == "Net":
+            with self.assertRaisesRegex(mt.MorphtoolsError, r"structure\(\) gives the widths"):
+                mt.prune(model)
 
     def test_function_needs_a_shape_and_has_no_losses(self):
         module = kinds.Module()
@@ -85,6 +86,10 @@ class EagerKindsTest(parameterized.TestCase, tf.test.TestCase):
     @parameterized.named_parameters(kinds.GRAPH_ONLY_MODELS.items())
     def test_channels_pass_through(self, build):
         self.assertEqual(mt.Regularizer(build(), "group_lasso").cost(), 2 * 16 * (1 * 2 + 2 * 2))
+
+    def test_a_product_along_another_axis_shrinks_with_the_channels(self):
+        cost = mt.Regularizer(kinds.mixing_of_columns(), "group_lasso").cost()
+        self.assertEqual(cost, 2 * 16 * (1 * 2 + 4 * 2 + 2 * 2))
 
 
 class V1GraphTest(parameterized.TestCase, tf.test.TestCase):

@@ -139,6 +139,11 @@ def _fused(op):
     return middle
 
 
+@_graph_model
+def mixing_of_columns(x):
+    return tf.raw_ops.BatchMatMulV3(x=tf.ones([1, 1, 4, 4]), y=x, Tout=tf.float32)
+
+
 def _gated():
     logits = tf.Variable(tf.ones([3]))
     return _graph_model(lambda x: morphtools.gate(x, logits, training=True))()

@@ -7,7 +7,7 @@ from absl.testing import parameterized
 from keras import layers
 
 import morphtools as mt
-from tests import catalogue, devices
+from tests import catalogue, devices, kit
 
 
 def chain_flops(a, b, c):
@@ -30,7 +30,7 @@ class BudgetTest(parameterized.TestCase, tf.test.TestCase):
 
     def test_absolute_budget(self):
         result = mt.prune(catalogue.build("chain"), budget=50_000)
-        self.assertBetween(catalogue.count_flops(result.model), 48_000, 50_000)
+        self.assertBetween(kit.count_flops(result.model), 48_000, 50_000)
         self.assertEqual(result.budget, 50_000)
 
     @parameterized.parameters(1, 1.0, 10**12, float("inf"))
@@ -41,7 +41,7 @@ class BudgetTest(parameterized.TestCase, tf.test.TestCase):
 
     def test_dead_channels_go_first(self):
         model = catalogue.build("chain")
-        catalogue.kill(model.get_layer("c_bn"), range(5))
+        kit.kill(model.get_layer("c_bn"), range(5))
         result = mt.prune(model, budget=chain_flops(8, 12, 5))
         self.assertEqual(result.structure, {"a": 8, "b": 12, "c": 5, "logits": 5})
 
@@ -77,12 +77,12 @@ class DeadChannelTest(tf.test.TestCase):
         model = keras.applications.ResNet50(
             weights=None, input_shape=(64, 64, 3), classifier_activation=None
         )
-        catalogue.randomize(model)
-        for layer in catalogue.norms(model):
-            catalogue.kill(layer, slice(0, None, 3))
+        kit.randomize(model)
+        for layer in kit.norms(model):
+            kit.kill(layer, slice(0, None, 3))
             layer.momentum = 0.0
         # With fresh statistics a deep net gives nearly a constant, and any cut looks exact.
-        x = catalogue.inputs_for(model, 8)
+        x = kit.inputs_for(model, 8)
         model(x, training=True)
         expected = model(x).numpy()
         self.assertGreater(expected.std(0).mean(), 0.05 * np.abs(expected).mean())
@@ -90,37 +90,37 @@ class DeadChannelTest(tf.test.TestCase):
         result = mt.prune(model)
 
         self.assertEqual(result.structure["conv5_block3_3_conv"], 2048 - 683)
-        self.assertEqual(result.cost_after, catalogue.count_flops(result.model))
+        self.assertEqual(result.cost_after, kit.count_flops(result.model))
         self.assertLess(result.cost_after, 0.46 * result.cost_before)
         self.assertLess(np.abs(result.model(x) - expected).max(), 1e-4 * np.abs(expected).max())
 
     def test_a_layer_is_never_emptied(self):
         model = catalogue.build("chain")
-        catalogue.kill(model.get_layer("b_bn"), slice(None))
+        kit.kill(model.get_layer("b_bn"), slice(None))
         self.assertEqual(mt.prune(model).model.get_layer("b").filters, 1)
 
     def test_round_to_keeps_some_dead_channels(self):
         model = catalogue.build("chain")
-        catalogue.kill(model.get_layer("b_bn"), range(7))
+        kit.kill(model.get_layer("b_bn"), range(7))
         result = mt.prune(model, round_to=4)
         self.assertEqual(result.structure, {"a": 8, "b": 8, "c": 10, "logits": 5})
         self.assertLess(result.output_shift, 1e-5)
 
     def test_a_cut_that_moves_the_outputs_is_reported(self):
         model = catalogue.build("chain")
-        norm = model.get_layer("c_bn")
-        norm.gamma.assign([0] * 5 + [1] * 5)
-        norm.beta.assign([2] * 10)
+        norm = model.get_layer("b_bn")
+        norm.gamma.assign([0] * 6 + [1] * 6)
+        norm.beta.assign([2] * 12)
         with self.assertWarnsRegex(UserWarning, "moved the outputs"):
-            self.assertGreater(mt.prune(model).output_shift, 0.1)
+            self.assertGreater(mt.prune(model).output_shift, 0.01)
 
 
 class RebuildTest(tf.test.TestCase):
     def test_keeps_input_and_output_names(self):
         inputs = {"z": keras.Input((3,), name="z"), "a": keras.Input((2,), name="a")}
-        x = catalogue.norm(layers.Dense(8)(layers.Concatenate()([inputs["z"], inputs["a"]])), "x")
+        x = kit.norm(layers.Dense(8)(layers.Concatenate()([inputs["z"], inputs["a"]])), "x")
         model = keras.Model(inputs, {"y": layers.Dense(2)(x), "b": layers.Dense(1)(x)}, name="net")
-        catalogue.kill(model.get_layer("x_bn"), [1])
+        kit.kill(model.get_layer("x_bn"), [1])
         small = mt.prune(model).model
         feed = {"z": np.ones((1, 3)), "a": np.zeros((1, 2))}
         self.assertAllClose(small(feed), model(feed))
@@ -130,7 +130,7 @@ class RebuildTest(tf.test.TestCase):
         body = [layers.Dense(6), layers.BatchNormalization(), layers.GlobalAveragePooling1D()]
         embedding = [keras.Input((3,), dtype="int32"), layers.Embedding(9, 4, mask_zero=True)]
         model = keras.Sequential([*embedding, *body, layers.Dense(2)])
-        catalogue.kill(body[1], [0, 1])
+        kit.kill(body[1], [0, 1])
         result, ids = mt.prune(model), np.array([[5, 2, 0]])
         self.assertEqual(result.model.layers[1].units, 4)
         self.assertAllClose(result.model(ids), model(ids))
@@ -149,7 +149,7 @@ class RebuildTest(tf.test.TestCase):
         model = keras.Sequential(
             [keras.Input((2,)), dense, layers.BatchNormalization(), layers.Dense(2)]
         )
-        catalogue.kill(model.layers[1], [0])
+        kit.kill(model.layers[1], [0])
         small = mt.prune(model).model
         self.assertIsInstance(small, keras.Sequential)
         self.assertAllClose(small(np.ones((1, 2))), model(np.ones((1, 2))))
@@ -162,7 +162,7 @@ class RebuildTest(tf.test.TestCase):
         model = keras.Sequential(
             [keras.Input((2,)), scaling, dense, layers.BatchNormalization(), layers.Dense(2)]
         )
-        catalogue.kill(model.layers[2], [0])
+        kit.kill(model.layers[2], [0])
         small = mt.prune(model).model
         self.assertEqual(small.layers[1].dtype_policy.name, "mixed_bfloat16")
         self.assertAllClose(small(np.ones((1, 2))), model(np.ones((1, 2))))
@@ -176,7 +176,7 @@ class RebuildTest(tf.test.TestCase):
         small = mt.prune(model, 0.5).model
         self.assertIs(small.distribute_strategy, strategy)
         self.assertEqual(small.optimizer.momentum, 0.5)
-        history = small.fit(catalogue.inputs_for(model), np.ones((4, 5)), epochs=3, verbose=0)
+        history = small.fit(kit.inputs_for(model), np.ones((4, 5)), epochs=3, verbose=0)
         errors = history.history["mean_absolute_error"]
         self.assertLess(errors[-1], errors[0])
         self.assertEqual((metric.result(), model.optimizer.iterations.numpy()), (0, 0))

@@ -8,7 +8,7 @@ from absl.testing import parameterized
 from keras import layers
 
 import morphtools as mt
-from tests import catalogue, devices
+from tests import catalogue, devices, kit
 
 
 def gamma(model, name):
@@ -27,7 +27,7 @@ def residual_by_hand(model, threshold=0.01):
 def worn_residual():
     model = catalogue.build("residual")
     for name, dead in (("a", [0, 1, 2]), ("c", [1, 2, 3]), ("b", [4, 5, 6])):
-        catalogue.kill(model.get_layer(f"{name}_bn"), dead)
+        kit.kill(model.get_layer(f"{name}_bn"), dead)
     return model
 
 
@@ -36,7 +36,7 @@ def fit_one_step(model, rate=1.0):
     if not model.compiled:
         with model.distribute_strategy.scope():
             model.compile(keras.optimizers.SGD(rate), lambda y, logits: 0 * logits[:, 0])
-    return model.fit(catalogue.inputs_for(model), np.zeros(4), verbose=0).history["loss"][0]
+    return model.fit(kit.inputs_for(model), np.zeros(4), verbose=0).history["loss"][0]
 
 
 class ValueTest(parameterized.TestCase, tf.test.TestCase):
@@ -50,7 +50,7 @@ class ValueTest(parameterized.TestCase, tf.test.TestCase):
         regularizer = mt.Regularizer(model)
         values = wrap(lambda: (regularizer.cost(), regularizer.term()))
         self.assertAllClose(values(), residual_by_hand(model), rtol=1e-6)
-        catalogue.kill(model.get_layer("b_bn"), [0])
+        kit.kill(model.get_layer("b_bn"), [0])
         self.assertAllClose(values(), residual_by_hand(model), rtol=1e-6)
 
     def test_threshold_and_structure(self):
@@ -75,12 +75,12 @@ class ValueTest(parameterized.TestCase, tf.test.TestCase):
         self.assertAllClose(mt.Regularizer(model).term(), term, rtol=1e-6)
 
     def test_depthwise_channel_scores_its_largest_gamma(self):
-        @catalogue.keras_model((4, 4, 1))
+        @kit.keras_model((4, 4, 1))
         def build(x):
-            x = layers.DepthwiseConv2D(1, depth_multiplier=2)(catalogue.conv(x, 3, "a", 1))
-            return layers.Conv2D(5, 1)(catalogue.norm(x, "b"))
+            x = layers.DepthwiseConv2D(1, depth_multiplier=2)(kit.conv(x, 3, "a", 1))
+            return layers.Conv2D(5, 1)(kit.norm(x, "b"))
 
-        model = catalogue.randomize(build())
+        model = kit.randomize(build())
         scores = np.maximum(gamma(model, "a"), gamma(model, "b").reshape(3, 2).max(1))
         expected = 2 * 16 * (1 + 2 + 2 * 5) * scores.sum()
         self.assertAllClose(mt.Regularizer(model).term(), expected, rtol=1e-6)
@@ -103,7 +103,7 @@ class ValueTest(parameterized.TestCase, tf.test.TestCase):
     def test_value_and_gradient_use_dense_ops_only(self, name):
         model = catalogue.build(name)
         regularizer = mt.Regularizer(model)
-        gammas = [layer.gamma.value for layer in catalogue.norms(model)]
+        gammas = [layer.gamma.value for layer in kit.norms(model)]
         step = tf.function(lambda: (regularizer.cost(), tf.gradients(regularizer.term(), gammas)))
         types = " ".join(op.type for op in step.get_concrete_function().graph.get_operations())
         self.assertIn("Sign", types)

@@ -8,7 +8,7 @@ from keras import layers, ops
 
 import morphtools as mt
 from morphtools import demo
-from tests import catalogue
+from tests import catalogue, kit
 
 
 def two_layers(*middle):
@@ -87,7 +87,7 @@ class ScoreTest(parameterized.TestCase, tf.test.TestCase):
         model.compile(loss=loss, metrics=["accuracy"])
         train, held_out = demo.digits()
         result = mt.shrink(model, train, 0.25, 12, held_out, score=score, verbose=False)
-        self.assertBetween(catalogue.count_flops(result.model) / result.cost_before, 0.24, 0.25)
+        self.assertBetween(kit.count_flops(result.model) / result.cost_before, 0.24, 0.25)
         self.assertLess(result.output_shift, 1e-5)
         self.assertGreater(result.metrics_after["accuracy"], 0.96)
         self.assertEqual([x.name for x in result.model.layers], [x.name for x in model.layers])
@@ -108,7 +108,7 @@ class CostTest(parameterized.TestCase, tf.test.TestCase):
     def test_shrink_to_a_latency(self):
         model = catalogue.build("residual")
         model.compile(loss="mse")
-        x = catalogue.inputs_for(model)
+        x = kit.inputs_for(model)
         options = {"cost": "latency", "hardware": "V100"}
         result = mt.shrink(model, (x, model(x)), 0.7, 8, keep=["b"], verbose=False, **options)
         self.assertEqual(result.structure["b"], 9)
@@ -138,7 +138,7 @@ class GateTest(parameterized.TestCase, tf.test.TestCase):
         path = os.path.join(self.get_temp_dir(), "gated.keras")
         model.save(path)
         small = mt.prune(mt.load(path), score="gate").model
-        x = catalogue.inputs_for(model)
+        x = kit.inputs_for(model)
         self.assertAllClose(small(x), model(x))
         kinds = [type(layer) for layer in small.layers]
         self.assertEqual((mt.Gate in kinds, layers.Rescaling in kinds), (False, needs_rescaling))
@@ -152,15 +152,15 @@ class GateTest(parameterized.TestCase, tf.test.TestCase):
 
 class OptionTest(parameterized.TestCase, tf.test.TestCase):
     def worn_chain(self):
-        @catalogue.keras_model((1, 1, 3))
+        @kit.keras_model((1, 1, 3))
         def build(x):
             for name in "abcd":
-                x = catalogue.conv(x, 4, name, 1)
-            return catalogue.head(x)
+                x = kit.conv(x, 4, name, 1)
+            return kit.head(x)
 
-        model = catalogue.randomize(build())
+        model = kit.randomize(build())
         for name, dead in zip("abcd", ([0, 1], [1, 2], [3], [0]), strict=True):
-            catalogue.kill(model.get_layer(f"{name}_bn"), dead)
+            kit.kill(model.get_layer(f"{name}_bn"), dead)
         return model
 
     @parameterized.parameters(
@@ -208,8 +208,8 @@ class OptionTest(parameterized.TestCase, tf.test.TestCase):
 class ExtendTest(tf.test.TestCase):
     def test_op_rule(self):
         x = keras.Input((3,))
-        model = keras.Model(x, layers.Dense(2)(ops.sinh(catalogue.norm(layers.Dense(4)(x), "a"))))
-        catalogue.kill(model.get_layer("a_bn"), [0])
+        model = keras.Model(x, layers.Dense(2)(ops.sinh(kit.norm(layers.Dense(4)(x), "a"))))
+        kit.kill(model.get_layer("a_bn"), [0])
         with self.assertRaisesRegex(mt.MorphtoolsError, "Sinh op"):
             mt.prune(model)
         mt.extend.register_op_rule("Sinh")

@@ -17,7 +17,7 @@ from morphtools.regularizers.analysis import Analysis
 from morphtools.training import statistics
 from morphtools.training.loop import Loop
 from morphtools.training.steering import Steering
-from tests import catalogue, devices
+from tests import catalogue, devices, kit
 
 _RNG = np.random.default_rng(0)
 X = _RNG.normal(size=(512, 6)).astype("float32")
@@ -28,7 +28,7 @@ def perceptron(activation="relu", outputs=3, **compile_options):
     keras.utils.set_random_seed(0)
     x = features = keras.Input((6,))
     for name in "ab":
-        x = catalogue.norm(layers.Dense(24, name=name)(x), name, activation)
+        x = kit.norm(layers.Dense(24, name=name)(x), name, activation)
     model = keras.Model(features, layers.Dense(outputs, name="out")(x))
     loss = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
     model.compile(**{"optimizer": "sgd", "loss": loss, "metrics": ["accuracy"], **compile_options})
@@ -56,9 +56,9 @@ class ShrinkTest(parameterized.TestCase, tf.test.TestCase):
 
         result = shrink(model, epochs=12, validation_data=(X, Y))
 
-        flops = catalogue.count_flops(result.model)
+        flops = kit.count_flops(result.model)
         self.assertEqual(result.cost_after, flops)
-        self.assertBetween(flops / catalogue.count_flops(model), 0.29, 0.3)
+        self.assertBetween(flops / kit.count_flops(model), 0.29, 0.3)
         self.assertLess(result.output_shift, 1e-5)
         self.assertGreater(accuracy(result.model), 0.93)
         self.assertAllClose(result.metrics_before["accuracy"], accuracy(model))
@@ -76,10 +76,10 @@ class ShrinkTest(parameterized.TestCase, tf.test.TestCase):
     def test_cut_is_exact(self, name):
         model = catalogue.build(name)
         model.compile(loss="mse")
-        x = catalogue.inputs_for(model, 16)
+        x = kit.inputs_for(model, 16)
         result = shrink(model, (x, model(x)), 0.5, 4, batch_size=4)
         self.assertLess(result.output_shift, 1e-5)
-        self.assertLessEqual(catalogue.count_flops(result.model), catalogue.count_flops(model) / 2)
+        self.assertLessEqual(kit.count_flops(result.model), kit.count_flops(model) / 2)
 
     def test_cut_is_exact_where_zero_does_not_stay_zero(self):
         self.assertLess(shrink(perceptron("sigmoid")).output_shift, 1e-5)
@@ -101,7 +101,7 @@ class ShrinkTest(parameterized.TestCase, tf.test.TestCase):
     def test_several_inputs_and_outputs_with_sample_weights(self):
         model = catalogue.build("two_inputs_two_outputs")
         model.compile(loss=["mse", "mae"], metrics=[["mae"], []])
-        x = catalogue.inputs_for(model, 8)
+        x = kit.inputs_for(model, 8)
         data = (x, [np.ones((8, 5)), np.zeros((8, 3))], np.arange(8.0))
         result = shrink(model, data, 0.5, validation_data=data)
         expected = result.model.evaluate(*data[:2], sample_weight=data[2], return_dict=True)
@@ -139,7 +139,7 @@ class ShrinkTest(parameterized.TestCase, tf.test.TestCase):
     def test_inside_the_strategys_scope(self):
         with devices.mirrored_strategy().scope():
             result = shrink(perceptron(), (X[:128], Y[:128]), score="gate")
-        self.assertLessEqual(catalogue.count_flops(result.model), 0.3 * result.cost_before)
+        self.assertLessEqual(kit.count_flops(result.model), 0.3 * result.cost_before)
 
     def test_mixed_float16(self):
         self.addCleanup(keras.config.set_dtype_policy, "float32")
@@ -164,10 +164,10 @@ class ShrinkTest(parameterized.TestCase, tf.test.TestCase):
 class SteeringTest(parameterized.TestCase, tf.test.TestCase):
     def steer(self, dead):
         model = perceptron()
-        catalogue.kill(model.get_layer("a_bn"), range(dead))
+        kit.kill(model.get_layer("a_bn"), range(dead))
         analysis = Analysis(keras_adapter.trace(model), "gamma", "flops")
-        selector = Selector(analysis, 1)
-        return model, Steering(analysis, selector, selector.absolute(0.3), 100, 1.0)
+        selector = Selector(analysis, analysis.scores())
+        return model, Steering(analysis, selector, selector.limits(0.3), 100, 1.0)
 
     @parameterized.named_parameters(("behind", 0, True), ("ahead", 12, False))
     def test_strength_rises_only_while_the_cost_is_above_the_ramp(self, dead, rises):

@@ -9,7 +9,7 @@ import tensorflow as tf
 from morphtools import _files
 from morphtools.channels.channel_map import Axis
 from morphtools.channels.structure import FORMAT, Structure
-from morphtools.costs.products import Product
+from morphtools.costs.products import Product, makers
 from morphtools.errors import MorphtoolsError
 
 
@@ -17,7 +17,7 @@ def layer_ops(products: Iterable[Product]) -> dict[tf.Operation, Axis | int]:
     """Returns the output channels of each op whose width a model builder chooses."""
     return {
         each.node.op: each.outputs
-        for each in products
+        for each in makers(products)
         if each.layout is not None and not each.layout.is_depthwise
     }
 

@@ -1,0 +1,63 @@
+"""Plain Python state that goes into a `tf.train.Checkpoint`, and the check of whose state it is."""
+
+import json
+from collections.abc import Mapping
+from typing import Any
+
+import tensorflow as tf
+
+from morphtools.errors import MorphtoolsError
+
+VERSION = 1
+_MOST_LINES = 20
+
+
+class JsonState(tf.train.experimental.PythonState):
+    """Saves `state()` with an `identity()`, and refuses to restore under another identity.
+
+    TensorFlow restores such objects before any variable, so a refusal leaves everything as it was.
+    """
+
+    def identity(self) -> dict[str, Any]:
+        """Returns what must be the same where the state is restored."""
+        raise NotImplementedError
+
+    def state(self) -> dict[str, Any]:
+        """Returns what to save."""
+        raise NotImplementedError
+
+    def set_state(self, state: dict[str, Any]) -> None:
+        """Takes what was saved."""
+        raise NotImplementedError
+
+    def serialize(self) -> str:
+        return json.dumps({"version": VERSION, "identity": self.identity(), "state": self.state()})
+
+    def deserialize(self, string_value: str | bytes) -> None:
+        if problems := self.differences(string_value):
+            raise mismatch("The checkpoint", problems)
+        self.set_state(json.loads(string_value)["state"])
+
+    def differences(self, saved: str | bytes) -> list[str]:
+        """Lists how the identity in a saved string differs from this one."""
+        content = json.loads(saved)
+        if content["version"] > VERSION:
+            return [f"its format has version {content['version']}. Upgrade morphtools"]
+        return _differences(content["identity"], json.loads(json.dumps(self.identity())))
+
+
+def _differences(saved: Mapping[str, Any], own: Mapping[str, Any]) -> list[str]:
+    return [
+        f"{key}: {saved.get(key, 'absent')} in the checkpoint, {own.get(key, 'absent')} here"
+        for key in {**own, **saved}
+        if saved.get(key) != own.get(key)
+    ]
+
+
+def mismatch(subject: str, problems: list[str]) -> MorphtoolsError:
+    """Returns the error for a checkpoint that is not of these objects."""
+    lines = problems[:_MOST_LINES]
+    if len(problems) > len(lines):
+        lines.append(f"and {len(problems) - len(lines)} more")
+    listed = "".join(f"\n  {line}" for line in lines)
+    return MorphtoolsError(f"{subject} does not match, and nothing was restored:{listed}")

@@ -1,0 +1,100 @@
+"""Merges the ids that the rules tied into channels, groups and families."""
+
+from collections.abc import Sequence
+
+import numpy as np
+from scipy import sparse
+from scipy.sparse import csgraph
+
+from morphtools.channels.channel_map import Axis, ChannelMap
+from morphtools.channels.tracker import Axes, Tie, Tracker
+from morphtools.graph.flat import Weight
+
+
+def resolve(tracker: Tracker, weights: dict[Weight, Axes]) -> ChannelMap:
+    """Returns the channel map of what a tracker has recorded."""
+    labels = _components(tracker.ties, np.arange(tracker.count))
+    # A place is a set of channels that stand in for one another in the parts of a balance.
+    places = _components(tracker.balances, labels)
+    grouped = {w: np.split(ids, len(ids) // w.shape[-2]) for w, ids in tracker.grouped.items()}
+    raw = {
+        id(ids): ids
+        for collection in (
+            *(axes.values() for axes in (*weights.values(), *tracker.axes.values())),
+            *(tie[:2] for tie in tracker.balances),
+            *grouped.values(),
+        )
+        for ids in collection
+    }
+    keys = {key: labels[ids].tobytes() for key, ids in raw.items()}
+    distinct = {key: np.frombuffer(key, labels.dtype) for key in keys.values()}
+
+    reasons = np.full(len(places), -1)
+    for index in reversed(range(len(tracker.freezes))):
+        reasons[places[labels[tracker.freezes[index].ids]]] = index
+    reasons = reasons[places]
+
+    pieces = {key: _pieces(ids) for key, ids in distinct.items()}
+    starts_group = np.ones(len(places) + 1, bool)
+    starts_group[1:-1] = (reasons[1:] != reasons[:-1]) | (np.diff(places) != 1)
+    for firsts, ends, _ in pieces.values():
+        starts_group[firsts] = starts_group[ends] = True
+    # A border in one part of a balance is a border in all, so that groups pair up whole.
+    borders = np.zeros(len(places) + 1, bool)
+    borders[places[starts_group[:-1]]] = borders[places[starts_group[1:]] + 1] = True
+    starts_group[:-1] = borders[places]
+    bounds = np.flatnonzero(starts_group)
+    bounds.flags.writeable = False
+    group_at = np.cumsum(starts_group) - 1
+    _, leaders, members = np.unique(places[bounds[:-1]], return_index=True, return_inverse=True)
+
+    def to_axis(key: bytes) -> Axis:
+        firsts, ends, repeats = pieces[key]
+        spans = zip(group_at[firsts], group_at[ends], repeats.tolist(), strict=True)
+        runs = tuple((group, repeat) for a, b, repeat in spans for group in range(a, b))
+        return Axis(distinct[key], runs)
+
+    interned = {key: to_axis(key) for key in distinct}
+
+    def convert(axes: Axes) -> dict[int, Axis]:
+        return {axis: interned[keys[id(ids)]] for axis, ids in axes.items()}
+
+    return ChannelMap(
+        bounds=bounds,
+        values={value: convert(axes) for value, axes in tracker.axes.items()},
+        weights={weight: convert(axes) for weight, axes in weights.items()},
+        frozen={
+            group: tracker.freezes[index].reason
+            for group, index in enumerate(reasons[bounds[:-1]].tolist())
+            if index >= 0
+        },
+        families=leaders[members],
+        grouped={w: [interned[keys[id(ids)]] for ids in parts] for w, parts in grouped.items()},
+        tracker=tracker,
+        labels=labels,
+    )
+
+
+def _components(ties: Sequence[Tie], labels: np.ndarray) -> np.ndarray:
+    """Gives labels whose ids are tied one new label. These keep the order, so runs stay runs."""
+    count = labels.max(initial=-1) + 1
+    if not ties:
+        return np.arange(count)
+    firsts, seconds = (labels[np.concatenate([tie[:2][side] for tie in ties])] for side in (0, 1))
+    edges = sparse.coo_array((np.ones(len(firsts), bool), (firsts, seconds)), (count, count))
+    return csgraph.connected_components(edges, directed=False)[1]
+
+
+def _pieces(ids: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Splits an axis into stretches of consecutive channels that are equally often repeated.
+
+    Returns:
+        Each stretch's first channel, the channel past its last, and its repeat.
+    """
+    if (ids[1:] - ids[:-1] == 1).all():  # Nearly every axis, so worth a short cut.
+        return ids[:1], ids[-1:] + 1, np.ones(1, int)
+    changes = np.flatnonzero(np.concatenate([[True], ids[1:] != ids[:-1], [True]]))
+    channels, repeats = ids[changes[:-1]], np.diff(changes)
+    breaks = (np.diff(channels) != 1) | (np.diff(repeats) != 0)
+    edges = np.flatnonzero(np.concatenate([[True], breaks, [True]]))
+    return channels[edges[:-1]], channels[edges[1:] - 1] + 1, repeats[edges[:-1]]

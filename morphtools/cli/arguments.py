@@ -1,0 +1,96 @@
+"""The flags of each command. Nothing here imports TensorFlow."""
+
+import argparse
+import pathlib
+import re
+from typing import Any
+
+from absl.flags import argparse_flags
+
+import morphtools
+from morphtools.cli import amounts
+
+
+def parser() -> argparse.ArgumentParser:
+    """Returns the parser. Its result names the chosen command in `command`."""
+    top = argparse_flags.ArgumentParser(prog="morphtools", description=morphtools.__doc__)
+    top.add_argument("--version", action="version", version=f"%(prog)s {morphtools.__version__}")
+    commands = top.add_subparsers(required=True, metavar="COMMAND", dest="command")
+
+    def command(name: str, about: str) -> Any:
+        return commands.add_parser(name, help=about, description=about).add_argument
+
+    demo = command(
+        "demo",
+        "Train a small ResNet on handwritten digits, and shrink it to a quarter of its FLOPs.",
+    )
+    demo("--out", type=path, default="runs/demo", help="where to write (default: %(default)s)")
+
+    shrink = command("shrink", "Shrink a model to a budget, as a YAML run config says.")
+    shrink("config", type=path, metavar="CONFIG.yaml")
+    shrink("--out", type=path, help="where to write, in place of the config's own folder")
+    for flag in (demo, shrink):
+        flag("--overwrite", action="store_true", help="replace an earlier run")
+
+    prune = command("prune", "Remove channels from a saved model, with no training.")
+    _model_flags(prune)
+    prune("--out", type=path, required=True, help="the .keras or .h5 file to write")
+    prune(
+        "--budget",
+        type=_budget,
+        action="append",
+        metavar="[COST=]AMOUNT",
+        help="such as 0.5, 25%% or params=3M. Repeat it for several costs. Without it or "
+        "--structure, only dead channels go",
+    )
+    prune("--structure", type=path, metavar="FILE", help="a structure file to apply")
+    prune("--save_structure", type=path, metavar="FILE", help="where to write what was kept")
+    prune("--round_to", type=int, default=1, metavar="N", help="keep multiples of N channels")
+    prune("--min_width", type=int, default=1, metavar="N", help="keep at least N channels")
+    prune("--threshold", type=amounts.number, help="the score up to which a channel is dead")
+    prune("--overwrite", action="store_true", help="replace files that exist")
+
+    explain = command("explain", "Say why a layer is frozen, or why two shrink together.")
+    _model_flags(explain)
+    explain("layer", metavar="LAYER")
+    explain("other", metavar="OTHER_LAYER", nargs="?")
+    for flag in (prune, explain):
+        flag("--score", type=str.lower, default="gamma", help="gamma, group_lasso or gate")
+        flag(
+            "--cost", type=str.lower, default="flops", help="flops, params, activations or latency"
+        )
+        flag("--hardware", help="for the latency cost, such as TPUv5e")
+        flag("--inference_batch", type=int, metavar="N", help="for the latency cost")
+        flag("--keep", action="append", metavar="LAYER", help="a layer to keep whole. Repeatable")
+    return top
+
+
+def path(text: str) -> pathlib.Path:
+    """Reads a path, which may start with ~."""
+    return pathlib.Path(text).expanduser()
+
+
+def _model_flags(flag: Any) -> None:
+    flag("model", type=path, metavar="MODEL")
+    flag(
+        "--input_shape",
+        type=_shape,
+        action="append",
+        metavar="H,W,C",
+        help="the shape of one example, where the model leaves it open. Once for each input",
+    )
+
+
+def _budget(text: str) -> tuple[str | None, float]:
+    cost, _, amount = text.rpartition("=")
+    try:
+        return cost.strip().lower() or None, amounts.budget(amount)
+    except ValueError as error:
+        raise argparse.ArgumentTypeError(str(error)) from error
+
+
+def _shape(text: str) -> tuple[int, ...]:
+    sizes = re.split(r"\s*[,x ]\s*", text.lower().strip("()[], "))
+    if not all(size.isdecimal() and int(size) for size in sizes):
+        raise argparse.ArgumentTypeError(f"expected sizes such as 224,224,3, found {text!r}")
+    return tuple(map(int, sizes))

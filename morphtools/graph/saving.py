@@ -1,0 +1,22 @@
+"""Writes a Keras model, whole or not at all."""
+
+import pathlib
+from typing import Any
+
+from morphtools import _files
+from morphtools.errors import MorphtoolsError
+
+SUFFIXES = (".keras", ".h5")
+
+
+def save(model: Any, path: pathlib.Path) -> None:
+    """Writes a model of either library in the format that the path's suffix names."""
+    with _files.replacing(path) as draft:
+        try:
+            model.save(draft)
+        except (NotImplementedError, TypeError, ValueError) as error:
+            other = next(each for each in SUFFIXES if each != path.suffix)
+            raise MorphtoolsError(
+                f"Keras cannot write this model as {path.suffix}. Try {other}. It says: "
+                f"{str(error).strip().splitlines()[0][:300]}"
+            ) from error

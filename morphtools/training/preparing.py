@@ -1,0 +1,127 @@
+"""What `shrink` sets up before its first step."""
+
+import contextlib
+import hashlib
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from morphtools.channels.mapping import map_channels
+from morphtools.errors import MorphtoolsError, check_amount
+from morphtools.graph import keras_adapter, libraries
+from morphtools.pruning import compiling, gating
+from morphtools.pruning.surgery import Surgery
+from morphtools.training.loop import Loop
+
+_PEAK_LEARNING_RATE = 0.01
+_WARMUP_SHARE = 0.05
+
+
+def check_trainable(model: Any) -> None:
+    """Raises unless the model has a loss and something to train."""
+    if not compiling.is_compiled(model):
+        raise MorphtoolsError(
+            f"shrink takes its loss and metrics from the model, and {model.name!r} is not "
+            "compiled. Call model.compile(loss=..., metrics=...) first."
+        )
+    if not model.trainable_weights:
+        raise MorphtoolsError(
+            f"Model {model.name!r} has no trainable weights. Set model.trainable = True, or use "
+            "morphtools.prune, which does not train."
+        )
+
+
+def working_copy(graph: keras_adapter.KerasGraph, with_gates: bool) -> Surgery:
+    """Copies the whole model, for the run to train."""
+    channels = map_channels(graph)
+    if with_gates:
+        return gating.gated_copy(graph, channels)
+    return Surgery(graph, channels, np.ones(channels.count, bool))
+
+
+def plain_loop(graph: keras_adapter.KerasGraph, batch: Any) -> Loop:
+    """Returns the steps of a copy with no new gates."""
+    copying = working_copy(graph, with_gates=False)
+    compiling.compile_afresh(copying.model, graph.model, copying.twins)
+    return Loop(copying.model, batch)
+
+
+def optimizer_for(model: Any, optimizer: Any, learning_rate: float | None, steps: int) -> Any:
+    """Returns the optimizer whose settings the run uses."""
+    optimizers = libraries.of(model).LIBRARY.optimizers
+    if optimizer is not None:
+        if learning_rate is not None:
+            raise MorphtoolsError("Pass either optimizer or learning_rate, not both.")
+        if not isinstance(optimizer, str) and libraries.of(optimizer) is not libraries.of(model):
+            raise MorphtoolsError(
+                f"The model is of {libraries.of(model).TITLE}, and its optimizer must be too."
+            )
+        return optimizers.get(optimizer)
+    peak = _PEAK_LEARNING_RATE if learning_rate is None else learning_rate
+    check_amount("learning_rate", peak)
+    warmup = max(1, round(steps * _WARMUP_SHARE))
+    schedule = optimizers.schedules.CosineDecay(
+        peak / warmup, max(1, steps - warmup), warmup_target=float(peak), warmup_steps=warmup
+    )
+    return optimizers.Adam(schedule)
+
+
+def loss_scale(model: Any, x: Any, y: Any, sample_weight: Any) -> float:
+    """Returns the loss of knowing nothing: of one prediction for a whole batch.
+
+    The model's own loss would not do as a scale: on data that it has learnt, it is near zero.
+    """
+
+    def blur(output: tf.Tensor) -> tf.Tensor:
+        return tf.broadcast_to(tf.reduce_mean(output, 0), tf.shape(output))
+
+    def measure() -> tf.Tensor:
+        blurred = keras.tree.map_structure(blur, model(x, training=False))
+        return libraries.of(model).compute_loss(model, x, y, blurred, sample_weight, training=False)
+
+    strategy = model.distribute_strategy
+    try:
+        with strategy.scope(), data_errors():
+            # tf_keras updates its metrics in compute_loss, which only a replica may do.
+            is_tf_keras = libraries.is_tf_keras(model)
+            losses = (
+                strategy.run(tf.function(measure, autograph=False)) if is_tf_keras else measure()
+            )
+            loss = float(strategy.experimental_local_results(losses)[0])
+            model.reset_metrics()
+    except MorphtoolsError:
+        raise
+    except (TypeError, ValueError) as error:
+        raise MorphtoolsError(
+            f"The model's loss cannot be computed on the first batch of train: {error}"
+        ) from error
+    return (
+        abs(loss) * model.distribute_strategy.num_replicas_in_sync
+        if 0 < abs(loss) < math.inf
+        else 1.0
+    )
+
+
+@contextlib.contextmanager
+def data_errors() -> Iterator[None]:
+    """Rewords what TensorFlow raises on a label out of range, a broken image and the like."""
+    try:
+        yield
+    except (tf.errors.InvalidArgumentError, tf.errors.NotFoundError) as error:
+        # The cause is the last line before the failed op's name, after pages of stack.
+        cause = error.message.partition("[[")[0].strip().splitlines()[-1]
+        raise MorphtoolsError(
+            f"The data could not be read, or does not fit the model: {cause.strip()[:300]}"
+        ) from error
+
+
+def digest(model: Any) -> str:
+    """Returns a fingerprint of a model's weights."""
+    hashed = hashlib.sha256()
+    for weight in libraries.weights_of(model):
+        hashed.update(np.asarray(weight.numpy()).tobytes())
+    return hashed.hexdigest()
