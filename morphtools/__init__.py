@@ -3,14 +3,16 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from morphtools.errors import BudgetError, MorphtoolsError
+from morphtools.errors import BudgetError, MorphtoolsError, RebuildError
 
 if TYPE_CHECKING:
     from morphtools import extend, tpu_util
     from morphtools.channels.structure import Structure
     from morphtools.graph.gates import Gate, gate
-    from morphtools.graph.loading import load
+    from morphtools.inspection.check import check
     from morphtools.inspection.explain import explain
+    from morphtools.inspection.profile import profile
+    from morphtools.loading.load import load
     from morphtools.pruning.gating import add_gates
     from morphtools.pruning.prune import prune
     from morphtools.pruning.result import Result
@@ -24,14 +26,17 @@ __all__ = [
     "BudgetError",
     "Gate",
     "MorphtoolsError",
+    "RebuildError",
     "Regularizer",
     "Result",
     "Structure",
     "add_gates",
+    "check",
     "explain",
     "extend",
     "gate",
     "load",
+    "profile",
     "prune",
     "restore",
     "shrink",
@@ -45,9 +50,11 @@ _HOMES = {
     "Result": "pruning.result",
     "Structure": "channels.structure",
     "add_gates": "pruning.gating",
+    "check": "inspection.check",
     "explain": "inspection.explain",
     "gate": "graph.gates",
-    "load": "graph.loading",
+    "load": "loading.load",
+    "profile": "inspection.profile",
     "prune": "pruning.prune",
     "restore": "training.restoring",
     "shrink": "training.shrink",

@@ -1,5 +1,6 @@
 """Every private TensorFlow name that the core relies on. Each has a test."""
 
+import functools
 import gc
 import weakref
 from collections.abc import Callable
@@ -9,7 +10,7 @@ import tensorflow as tf
 from tensorflow.python.checkpoint import checkpoint
 from tensorflow.python.distribute import packed_distributed_variable
 from tensorflow.python.eager import record
-from tensorflow.python.framework import ops
+from tensorflow.python.framework import kernels, ops
 from tensorflow.python.ops import resource_variable_ops
 from tensorflow.python.saved_model import save_context
 
@@ -45,6 +46,35 @@ def function_bodies(op: tf.Operation) -> list[tf.Graph]:
         functions += tf.nest.flatten(op.get_attr(name))
     bodies = [function_graph(op.graph, function.name) for function in functions]
     return [body for body in bodies if body is not None]
+
+
+def is_dispatched(function: Any) -> bool:
+    """Returns whether a function is an op of TensorFlow's, which other types can overload."""
+    return hasattr(function, "_tf_fallback_dispatchers")
+
+
+def is_stateful(op: tf.Operation) -> bool:
+    """Returns whether an op runs even where nothing reads its outputs."""
+    return op._is_stateful
+
+
+def xla_kernels(op_type: str) -> list[Any]:
+    """Returns the definitions of the XLA kernels of an op: a TPU's, or in their absence a CPU's."""
+    by_device = _xla_kernels()
+    return (by_device.get("XLA_TPU_JIT") or by_device["XLA_CPU_JIT"]).get(op_type, [])
+
+
+@functools.cache
+def _xla_kernels() -> dict[str, dict[str, list[Any]]]:
+    # XLA registers its kernels when it first compiles.
+    with tf.init_scope():
+        tf.function(lambda x: -x, jit_compile=True, autograph=False).experimental_get_compiler_ir(
+            tf.constant(1.0)
+        )("hlo")
+    found: dict[str, dict[str, list[Any]]] = {}
+    for kernel in kernels.get_all_registered_kernels().kernel:
+        found.setdefault(kernel.device_type, {}).setdefault(kernel.op, []).append(kernel)
+    return found
 
 
 def loop_condition(op: tf.Operation) -> tf.Graph | None:

@@ -3,7 +3,7 @@
 import difflib
 import numbers
 from collections.abc import Iterable, Mapping
-from typing import TypeVar
+from typing import Any, TypeVar
 
 T = TypeVar("T")
 
@@ -24,6 +24,18 @@ class BudgetError(MorphtoolsError):
         super().__init__(message)
         self.budget = budget
         self.lowest = lowest
+
+
+class RebuildError(MorphtoolsError):
+    """A model whose channels can be chosen, but which cannot be built again without them.
+
+    Attributes:
+        structure: What `prune` would have kept, or None where it has not chosen.
+    """
+
+    def __init__(self, message: str, structure: Any = None) -> None:
+        super().__init__(message)
+        self.structure = structure
 
 
 def suggestion(word: object, choices: Iterable[str]) -> str:

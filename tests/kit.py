@@ -142,7 +142,7 @@ def count_kernels(model):
     return sum(math.prod(w.shape) for w in model.weights if "kernel" in short_name(w))
 
 
-def count_flops(model):
+def count_flops(model, input_shape=None):
     """Counts FLOPs layer by layer, from kernel sizes and the shapes in one eager call."""
     total = 0
 
@@ -177,7 +177,8 @@ def count_flops(model):
     for layer in counted:
         vars(layer)["call"] = counting(layer, layer.call)
     try:
-        infer(model, tf.nest.map_structure(tf.constant, inputs_for(model, 1)))
+        x = inputs_for(model, 1) if input_shape is None else np.ones((1, *input_shape), "float32")
+        infer(model, tf.nest.map_structure(tf.constant, x))
     finally:
         for layer in counted:
             del vars(layer)["call"]

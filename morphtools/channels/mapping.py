@@ -28,6 +28,8 @@ def map_channels(graph: FlatGraph) -> ChannelMap:
         for inner in all_nodes(node.loop.nodes) if node.loop else ():
             for ids in weights[inner.weight].values() if inner.weight else ():
                 tracker.freeze(ids, blame(node, "reads them in a loop"))
+        for ids in weights[node.table].values() if node.table else ():
+            tracker.freeze(ids, blame(node, "looks them up in a table"))
         for value in node.outputs:
             if value in pinned:
                 tracker.fixed_by[value] = pinned[value]

@@ -22,7 +22,7 @@ ELASTIC_SOURCES = frozenset({"Fill", "RandomStandardNormal", "RandomUniform"}) |
 )
 
 _UNARY = "Abs Cast Elu Erf Erfc Exp LeakyRelu Neg Relu Relu6 Rsqrt Selu Sigmoid Softplus Softsign"
-_UNARY += " Sqrt Square StopGradient Tanh"
+_UNARY += " Round Sign Sqrt Square StopGradient Tanh"
 _BROADCASTING = "Add AddN AddV2 Greater GreaterEqual Maximum Minimum Mul Pow RealDiv SelectV2"
 _BROADCASTING += " SquaredDifference Sub"
 ELEMENTWISE = (*_UNARY.split(), *_BROADCASTING.split())

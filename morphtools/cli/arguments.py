@@ -34,7 +34,7 @@ def parser() -> argparse.ArgumentParser:
 
     prune = command("prune", "Remove channels from a saved model, with no training.")
     _model_flags(prune)
-    prune("--out", type=path, required=True, help="the .keras or .h5 file to write")
+    prune("--out", type=path, help="the .keras or .h5 file to write")
     prune(
         "--budget",
         type=_budget,
@@ -54,10 +54,29 @@ def parser() -> argparse.ArgumentParser:
     _model_flags(explain)
     explain("layer", metavar="LAYER")
     explain("other", metavar="OTHER_LAYER", nargs="?")
-    for flag in (prune, explain):
+
+    profile = command("profile", "Count a saved model's parameters, memory, MACs and latency.")
+    _model_flags(profile)
+    profile("--compare", type=path, metavar="OTHER", help="a second model to set beside it")
+    profile("--hardware", default="TPUv5e", help="for the latency (default: %(default)s)")
+    profile("--batch_size", type=int, default=1, metavar="N", help="for the latency")
+
+    check = command("check", "List what keeps a saved model from suiting a target.")
+    _model_flags(check)
+    check("--target", default="tpu", help="tpu, prunable or a YAML file (default: %(default)s)")
+    check("--batch_size", type=int, metavar="N", help="for tpu: the batch on one core")
+    check("--train", action="store_true", help="for tpu: check the forward pass of training")
+    check("--strict", action="store_true", help="exit with 1 on warnings too")
+    for flag in (profile, check):
+        flag("--json", action="store_true", help="print JSON")
+
+    for flag in (prune, explain, check):
         flag("--score", type=str.lower, default="gamma", help="gamma, group_lasso or gate")
         flag(
-            "--cost", type=str.lower, default="flops", help="flops, params, activations or latency"
+            "--cost",
+            type=str.lower,
+            default="flops",
+            help="flops, params, activations, bit_ops or latency",
         )
         flag("--hardware", help="for the latency cost, such as TPUv5e")
         flag("--inference_batch", type=int, metavar="N", help="for the latency cost")
@@ -71,7 +90,9 @@ def path(text: str) -> pathlib.Path:
 
 
 def _model_flags(flag: Any) -> None:
-    flag("model", type=path, metavar="MODEL")
+    flag("model", type=path, metavar="MODEL", help="a .keras or .h5 file, or a SavedModel")
+    flag("--signature", help="which signature of a SavedModel to take")
+    flag("--trust", action="store_true", help="let Python code in the file run")
     flag(
         "--input_shape",
         type=_shape,

@@ -7,9 +7,8 @@ from typing import Annotated, Any
 
 import pydantic
 
+from morphtools._yaml_file import keyword, listed, read_settings, validate
 from morphtools.cli import amounts
-from morphtools.cli.yaml_file import read_settings
-from morphtools.errors import MorphtoolsError, suggestion
 
 VERSION = 1
 
@@ -26,14 +25,6 @@ class Function:
 
     def __str__(self) -> str:
         return f"{self.module}:{self.name}"
-
-
-def _keyword(value: Any) -> Any:
-    return value.strip().lower() if isinstance(value, str) else value
-
-
-def _listed(value: Any) -> Any:
-    return [value] if isinstance(value, str) else value
 
 
 def _path(value: Any, info: pydantic.ValidationInfo) -> pathlib.Path:
@@ -57,8 +48,8 @@ def _folder(info: pydantic.ValidationInfo) -> pathlib.Path:
 
 
 Source = Annotated[Function | pathlib.Path, pydantic.PlainValidator(_source)]
-Keyword = Annotated[str, pydantic.BeforeValidator(_keyword)]
-Names = Annotated[list[str] | None, pydantic.BeforeValidator(_listed)]
+Keyword = Annotated[str, pydantic.BeforeValidator(keyword)]
+Names = Annotated[list[str] | None, pydantic.BeforeValidator(listed)]
 Number = Annotated[float, pydantic.BeforeValidator(amounts.number)]
 Positive = Annotated[Number, pydantic.Field(gt=0)]
 Count = Annotated[int, pydantic.Field(ge=1), pydantic.BeforeValidator(amounts.number)]
@@ -91,9 +82,10 @@ class RunConfig(pydantic.BaseModel):
     output_boundary: Names = None
     loss: Keyword | None = None
     from_logits: bool | None = None
-    metrics: Annotated[list[Keyword] | None, pydantic.BeforeValidator(_listed)] = None
+    metrics: Annotated[list[Keyword] | None, pydantic.BeforeValidator(listed)] = None
     rescale: Positive = 1.0
     validation_split: Annotated[Number, pydantic.Field(ge=0, lt=1)] = 0.0
+    trust: bool = False
     seed: Annotated[int, pydantic.Field(ge=0, lt=2**31)] = 0
 
     @pydantic.field_validator("version")
@@ -111,19 +103,4 @@ def read_config(path: pathlib.Path) -> RunConfig:
         MorphtoolsError: Lists every key that is wrong.
     """
     settings = {"out": f"runs/{path.stem}"} | read_settings(path)
-    try:
-        return RunConfig.model_validate(settings, context={"folder": path.parent})
-    except pydantic.ValidationError as error:
-        problems = "".join(f"\n  {_describe(problem)}" for problem in error.errors())
-        raise MorphtoolsError(f"{path} is not a valid run config:{problems}") from error
-
-
-def _describe(problem: Any) -> str:
-    key = problem["loc"][0]
-    if problem["type"] == "extra_forbidden":
-        return f"{key}: unknown key. {suggestion(key, RunConfig.model_fields)}"
-    if problem["type"] == "missing":
-        return f"{key}: this key is required."
-    if problem["type"] == "value_error":
-        return f"{key}: {problem['ctx']['error']}."
-    return f"{key}: {problem['msg']}, found {problem['input']!r}."
+    return validate(RunConfig, settings, path, "run config")

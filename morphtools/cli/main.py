@@ -61,5 +61,7 @@ _COMMANDS: dict[str, _Command] = {
     "demo": _demo,
     "shrink": _shrink,
     "prune": _from("pruning", "prune"),
-    "explain": _from("pruning", "explain"),
+    "explain": _from("inspecting", "explain"),
+    "profile": _from("inspecting", "profile"),
+    "check": _from("inspecting", "check"),
 }

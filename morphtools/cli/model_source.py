@@ -8,13 +8,15 @@ from morphtools.cli import functions
 from morphtools.cli.config import Function, RunConfig
 from morphtools.errors import MorphtoolsError, look_up
 from morphtools.graph import keras_adapter, keras_layers, libraries
-from morphtools.graph.loading import load
+from morphtools.loading.load import load
 
 
 def load_model(config: RunConfig) -> keras.Model:
     """Loads or builds the model. The config's loss and metrics replace the model's own."""
     model = (
-        functions.call(config.model) if isinstance(config.model, Function) else load(config.model)
+        functions.call(config.model)
+        if isinstance(config.model, Function)
+        else load(config.model, trust=config.trust)
     )
     keras_adapter.check_model(model)
     library, compiled = libraries.of(model).LIBRARY, libraries.of(model).compile_arguments(model)

@@ -1,10 +1,10 @@
-"""Runs `prune` and `explain`."""
+"""Runs `prune`."""
 
 import argparse
-from typing import Any
 
 import morphtools
-from morphtools.errors import MorphtoolsError
+from morphtools.cli import inspecting
+from morphtools.errors import MorphtoolsError, RebuildError
 from morphtools.graph import saving
 from morphtools.report import tables
 
@@ -14,34 +14,30 @@ def prune(arguments: argparse.Namespace) -> None:
     budget = _budget(arguments)
     _check_outputs(arguments)
     structure = arguments.structure and morphtools.Structure.load(arguments.structure)
-    model = morphtools.load(arguments.model)
-    result = morphtools.prune(
-        model,
-        budget,
-        round_to=arguments.round_to,
-        min_width=arguments.min_width,
-        structure=structure,
-        threshold=arguments.threshold,
-        **_shared_arguments(arguments),
-    )
-    saving.save(result.model, arguments.out)
-    if arguments.save_structure is not None:
-        result.structure.save(arguments.save_structure)
-    tables.print_cut(result, arguments.cost, model.count_params())
-    print(f"Wrote {arguments.out}.")
-
-
-def explain(arguments: argparse.Namespace) -> None:
-    """Prints an explanation."""
-    model = morphtools.load(arguments.model)
+    model = inspecting.load(arguments)
+    try:
+        result = morphtools.prune(
+            model,
+            budget,
+            round_to=arguments.round_to,
+            min_width=arguments.min_width,
+            structure=structure,
+            threshold=arguments.threshold,
+            **inspecting.analysis_arguments(arguments),
+        )
+    except RebuildError as error:
+        if error.structure is None or arguments.out is not None:
+            raise
+        error.structure.save(arguments.save_structure)
+    else:
+        if arguments.out is not None:
+            saving.save(result.model, arguments.out)
+        if arguments.save_structure is not None:
+            result.structure.save(arguments.save_structure)
+        tables.print_cut(result, arguments.cost, model.count_params())
     print(
-        morphtools.explain(model, arguments.layer, arguments.other, **_shared_arguments(arguments))
+        f"Wrote {' and '.join(map(str, filter(None, (arguments.out, arguments.save_structure))))}."
     )
-
-
-def _shared_arguments(arguments: argparse.Namespace) -> dict[str, Any]:
-    names = "score", "cost", "hardware", "inference_batch", "keep", "input_shape"
-    return {name: value for name in names if (value := getattr(arguments, name)) is not None}
 
 
 def _budget(arguments: argparse.Namespace) -> dict[str, float] | None:
@@ -55,7 +51,9 @@ def _budget(arguments: argparse.Namespace) -> dict[str, float] | None:
 
 
 def _check_outputs(arguments: argparse.Namespace) -> None:
-    if arguments.out.suffix not in saving.SUFFIXES:
+    if arguments.out is None and arguments.save_structure is None:
+        raise MorphtoolsError("Say what to write, with --out, --save_structure or both.")
+    if arguments.out is not None and arguments.out.suffix not in saving.SUFFIXES:
         raise MorphtoolsError(f"--out must end in .keras or .h5, found {arguments.out}.")
     taken = {each.resolve() for each in (arguments.model, arguments.structure) if each}
     for path in filter(None, (arguments.out, arguments.save_structure)):

@@ -40,7 +40,11 @@ class Cost:
         self.coefficients = sides.transpose(1, 2, 0) if charges else np.zeros((1, 4, 0))
 
     def __call__(self, counts: np.ndarray) -> float:
-        return float(self._sides(counts)[2].max(0).sum())
+        return float(self.each(counts).sum())
+
+    def each(self, counts: np.ndarray) -> np.ndarray:
+        """Returns what each charge comes to."""
+        return self._sides(counts)[2].max(0)
 
     def gradient(self, counts: np.ndarray) -> np.ndarray:
         """Returns, to first order, what one more channel costs in each group."""

@@ -9,7 +9,7 @@ from morphtools.costs.cost import Bilinear, Charge
 from morphtools.costs.hardware import HARDWARE
 from morphtools.costs.products import Product
 from morphtools.errors import look_up
-from morphtools.graph.flat import FlatGraph, weight_rearranged
+from morphtools.graph.flat import FlatGraph, weight_source
 from morphtools.options import Options
 
 Charges = Callable[[FlatGraph, ChannelMap, Sequence[Product], Options], list[Charge]]
@@ -35,7 +35,7 @@ def _params(
 ) -> list[Charge]:
     # A kernel that is used twice is stored once.
     owners = {
-        weight_rearranged(each.layout.kernel) or each.layout.kernel: each
+        weight_source(each.layout.kernel) or each.layout.kernel: each
         for each in reversed(products)
         if each.layout is not None and not each.layout.kernel.node.is_activation
     }
@@ -55,5 +55,6 @@ COSTS = {
     "flops": CostKind("FLOPs", by_product(lambda each: (2 * each.repeats, 0, 0, 0))),
     "params": CostKind("kernel parameters", _params),
     "activations": CostKind("channels", by_product(lambda each: (0, 0, bool(each.layout), 0))),
+    "bit_ops": CostKind("bit operations", by_product(lambda p: (p.bits * p.repeats, 0, 0, 0))),
     "latency": CostKind("ns", _latency),
 }

@@ -1,13 +1,12 @@
 """A roofline: each op takes the longer of its time to compute and its time to move bytes."""
 
-import math
 from collections.abc import Sequence
 from typing import cast
 
 from morphtools.channels.channel_map import Axis, ChannelMap, full_size
 from morphtools.costs.cost import Bilinear, Charge
 from morphtools.costs.hardware import Hardware
-from morphtools.costs.products import Product, is_static
+from morphtools.costs.products import Product
 from morphtools.graph.flat import FUSED_NORM_OPS, FlatGraph, Node, Value
 
 _ADDS = frozenset({"Add", "AddN", "AddV2"})
@@ -41,7 +40,7 @@ def roofline(
         if is_bias or not output.tensor.dtype.is_floating:
             continue
         values = [output, output] if node.type == "ConcatV2" else [*operands, output]
-        if all(map(is_static, values)):
+        if all(map(Value.is_static, values)):
             scale = batch * _element_size(node) / hardware.bandwidth
             charges.append(_mover(node, values, channels, scale))
     return charges
@@ -57,7 +56,7 @@ def _product(
         moved = [0.0] * 4
         for value in (*node.inputs, *node.outputs):
             axes = list(channels.values.get(value, {}).values())
-            amount = size * _elements(value) * (batch if value.node.is_activation else 1)
+            amount = size * value.size() * (batch if value.node.is_activation else 1)
             side = 3
             for width, place in ((product.inputs, 2), (product.outputs, 1)):
                 if isinstance(width, Axis) and width in axes:
@@ -65,7 +64,7 @@ def _product(
                     amount, side = amount / full_size(width), side - place
             moved[side] += amount
         return Charge(node, product.inputs, product.outputs, (compute, cast(Bilinear, (*moved,))))
-    read, written = (batch * _elements(value) for value in product.activations)
+    read, written = (batch * value.size() for value in product.activations)
     inputs, outputs = full_size(product.inputs), full_size(product.outputs)
     # Where each output channel has its own input channel, the input shrinks with the output.
     by_input, by_output = (0, read + written) if product.hands_on else (read, written)
@@ -79,9 +78,9 @@ def _mover(node: Node, values: Sequence[Value], channels: ChannelMap, scale: flo
     by_width = constant = 0.0
     for value in values:
         if width in channels.values.get(value, {}).values():
-            by_width += _elements(value) / full_size(width)
+            by_width += value.size() / full_size(width)
         else:
-            constant += _elements(value)
+            constant += value.size()
     return Charge(node, 1, width, (_NO_COMPUTE, (0.0, 0.0, scale * by_width, scale * constant)))
 
 
@@ -108,7 +107,3 @@ def _element_size(node: Node) -> int:
     first = node.inputs[0].node
     value = first.inputs[0] if first.type == "Cast" and node.type == "Mul" else node.outputs[0]
     return int(value.tensor.dtype.size)
-
-
-def _elements(value: Value) -> int:
-    return math.prod(cast(Sequence[int], value.shape))

@@ -1,24 +1,18 @@
-"""Finds a graph's convolutions and matrix products, and how their work depends on the widths."""
+"""A convolution or matrix product, and how its work depends on the widths."""
 
 import dataclasses
-import math
-from collections.abc import Iterable, Sequence
-from typing import cast
+from collections.abc import Iterable
 
 import numpy as np
 
 from morphtools.channels import layouts
 from morphtools.channels.channel_map import Axis, ChannelMap, full_size
 from morphtools.graph.flat import (
-    CONTRACTION_OPS,
-    PRODUCT_OPS,
-    FlatGraph,
     Node,
     Value,
     Weight,
-    weight_rearranged,
+    weight_source,
 )
-from morphtools.graph.flattener import hides_products
 
 # An axis that can shrink, or the size of one that can't.
 Width = Axis | int
@@ -52,11 +46,27 @@ class Product:
     def repeats(self) -> float:
         return self.taps * self.positions
 
+    @property
+    def macs(self) -> float:
+        """The multiply-accumulates for one example, before any pruning."""
+        return self.repeats * full_size(self.inputs) * full_size(self.outputs)
+
+    @property
+    def bits(self) -> int:
+        """The width of one multiplication: that of its wider operand, after any quantizer."""
+        operands = self.node.inputs[-2:]
+        widths = [8 * each.tensor.dtype.size for each in operands]
+        for index, weight in enumerate(map(weight_source, operands)):
+            if weight is not None:
+                widths[index] = weight.bits or widths[index]
+                widths[1 - index] = weight.input_bits or widths[1 - index]
+        return max(widths)
+
     def stored(self, channels: ChannelMap, kernel_axis: int) -> tuple[Weight, int] | None:
         """Returns the weight behind the kernel, and its axis with the channels of `kernel_axis`."""
         assert self.layout is not None
         found = self.layout.stored(kernel_axis)
-        weight = weight_rearranged(self.layout.kernel)
+        weight = weight_source(self.layout.kernel)
         axis = channels.axis(self.layout.kernel, kernel_axis)
         if found is not None or weight is None or axis is None:
             return found
@@ -80,122 +90,6 @@ class Product:
 def along(weight: Weight, axis: int, vector: np.ndarray) -> np.ndarray:
     """Shapes a vector so that it broadcasts along one axis of a weight."""
     return vector.reshape([-1] + [1] * (len(weight.shape) - 1 - axis))
-
-
-def find_products(graph: FlatGraph, channels: ChannelMap) -> tuple[list[Product], list[str]]:
-    """Returns the products that depend on the model's input, and the layers that went uncounted.
-
-    A layer is uncounted when it multiplies inside a cond, in a loop of unknown length, or at sizes
-    that are known only at run time.
-    """
-    products, uncounted = _find(graph.nodes, graph, channels)
-    scopes = tuple(f"{name}/" for name in uncounted)
-    return [each for each in products if not f"{each.node.layer}/".startswith(scopes)], [*uncounted]
-
-
-def _find(
-    nodes: Sequence[Node], graph: FlatGraph, channels: ChannelMap
-) -> tuple[list[Product], dict[str, None]]:
-    readers = {node.inputs[0]: node for node in nodes if node.type in ("BatchToSpaceND", "Squeeze")}
-    products = []
-    uncounted: dict[str, None] = {}
-    for node in nodes:
-        if node.type == "Exit":
-            uncounted[node.layer] = None
-        if not node.is_activation or node in graph.outside:
-            continue
-        if node.loop is not None and (trips := node.loop.trips) is not None:
-            inner, missed = _find(node.loop.nodes, graph, channels)
-            uncounted |= missed
-            products += [
-                dataclasses.replace(p, positions=p.positions * trips, trips=(p.trips or 1) * trips)
-                for p in inner
-            ]
-        elif node.type not in PRODUCT_OPS:
-            if node.type != "Merge" and hides_products(node.op):
-                uncounted[node.layer] = None
-        elif not all(is_static(value) for value in (*node.inputs, *node.outputs)):
-            uncounted[node.layer] = None
-        elif (at := layouts.layout_of(node)) is not None:
-            products.append(_kernel_product(node, at, channels, readers, graph.batch_size))
-        elif len(node.inputs) > 1:
-            products.append(_contraction(node, channels, graph.batch_size))
-    return products, uncounted
-
-
-def _kernel_product(
-    node: Node,
-    at: layouts.Layout,
-    channels: ChannelMap,
-    readers: dict[Value, Node],
-    batch_size: int,
-) -> Product:
-    kernel = _sizes(at.kernel)
-    taps = math.prod(kernel) // (kernel[at.kernel_in] * kernel[at.kernel_out] or 1)
-    data, output = _unpadded(at.data), _cropped(at.output, readers)
-    # A transposed conv applies its kernel once for each input pixel.
-    if node.type in CONTRACTION_OPS:
-        positions = _contraction_macs(node) // (math.prod(kernel) or 1)
-    elif at.is_transposed:
-        positions = math.prod(_sizes(data)) // (_sizes(at.data)[at.data_axis] or 1)
-    else:
-        positions = math.prod(_sizes(output)) // (_sizes(at.output)[at.output_axis] or 1)
-
-    def width(value: Value, axis: int) -> Width:
-        return channels.axis(value, axis) or _sizes(value)[axis]
-
-    hands_on = at.is_depthwise or kernel[at.kernel_in] == 1 < _sizes(at.data)[at.data_axis]
-    inputs = 1 if hands_on else width(at.kernel, at.kernel_in)
-    if (stored := at.stored(at.kernel_in)) and stored[0] in channels.grouped:
-        inputs = channels.grouped[stored[0]][0]
-    outputs = width(at.output, at.output_axis)
-    return Product(
-        node, taps, positions / batch_size, inputs, outputs, at, (data, output), hands_on
-    )
-
-
-def _unpadded(value: Value) -> Value:
-    node = value.node.inputs[0].node if value.node.type == "ExpandDims" else value.node
-    return node.inputs[0] if node.type == "SpaceToBatchND" and is_static(node.inputs[0]) else value
-
-
-def _cropped(value: Value, readers: dict[Value, Node]) -> Value:
-    """Returns a dilated conv's true output: the op itself also computes pixels that are cropped."""
-    reader = readers.get(value)
-    while reader is not None and reader.type == "Squeeze":
-        reader = readers.get(reader.outputs[0])
-    if reader is not None and reader.type == "BatchToSpaceND" and is_static(reader.outputs[0]):
-        return reader.outputs[0]
-    return value
-
-
-def _contraction_macs(node: Node) -> int:
-    sizes: dict[object, int] = {}
-    for value, labels in zip(node.inputs, layouts.labels_of(node), strict=False):
-        sizes.update(zip(labels, _sizes(value), strict=True))
-    return math.prod(sizes.values())
-
-
-def _contraction(node: Node, channels: ChannelMap, batch_size: int) -> Product:
-    """Counts a product with no kernel. Its rule has left at most two of its axes free."""
-    axes = {
-        labels[index]: axis
-        for value, labels in zip(node.inputs, layouts.labels_of(node), strict=False)
-        for index, axis in channels.values.get(value, {}).items()
-        if not axis.groups <= channels.frozen.keys()
-    }
-    widths: list[Width] = [*axes.values(), 1, 1]
-    positions = _contraction_macs(node) / math.prod(map(full_size, widths)) / batch_size
-    return Product(node, 1, positions, widths[0], widths[1])
-
-
-def is_static(value: Value) -> bool:
-    """Returns whether all sizes of a tensor are known."""
-    return value.shape is not None and None not in value.shape
-
-
-def _sizes(value: Value) -> Sequence[int]:
-    return cast(Sequence[int], value.shape)
 
 
 def makers(products: Iterable[Product]) -> list[Product]:

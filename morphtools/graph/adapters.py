@@ -7,19 +7,36 @@ from typing import Any
 import tensorflow as tf
 
 from morphtools.errors import MorphtoolsError
-from morphtools.graph import keras_adapter, libraries, tensor_adapter
+from morphtools.graph import keras_adapter, keras_weights, libraries, tensor_adapter
 from morphtools.graph.flat import FlatGraph
+from morphtools.graph.input_shapes import batch_shape, example_shapes
+from morphtools.graph.saved_function import SavedFunction
 
 
-def flatten(model: Any, input_shape: Any = None) -> FlatGraph:
-    """Returns the flat graph of a Keras model, a callable, or the output tensors of a graph."""
+def flatten(model: Any, input_shape: Any = None, training: bool = False) -> FlatGraph:
+    """Returns the flat graph of a Keras model, a callable, or the output tensors of a graph.
+
+    `training` asks a Keras model for the forward pass of training.
+    """
     if libraries.is_layer_graph(model) or type(model) is libraries.of(model).LIBRARY.Sequential:
-        return keras_adapter.trace(model, input_shape)
+        return keras_adapter.trace(model, input_shape, training)
+    if isinstance(model, SavedFunction):
+        return _from_function(model.function, model.name, input_shape)
     if isinstance(model, tf.types.experimental.ConcreteFunction):
-        return tensor_adapter.from_tensors(model.graph.outputs, name=model.graph.name)
+        return _from_function(model, model.graph.name, input_shape)
+    if hasattr(model, "signatures") and not callable(model):
+        return flatten(SavedFunction(model, "The SavedModel"), input_shape)
     if callable(model):
-        return _trace(model, input_shape)
+        return _trace(model, input_shape, training)
     return tensor_adapter.from_tensors(output_tensors(model))
+
+
+def _from_function(function: Any, name: str, input_shape: Any) -> FlatGraph:
+    """Flattens a function as it was traced, at the shapes that its signature or the user gives."""
+    graph = function.graph
+    inputs = graph.inputs[: len(graph.inputs) - len(graph.internal_captures)]
+    shapes = [batch_shape(tensor, shape) for tensor, shape in example_shapes(inputs, input_shape)]
+    return tensor_adapter.from_tensors(graph.outputs, inputs, name=name, shapes=shapes)
 
 
 def output_tensors(ends: Any) -> list[tf.Tensor]:
@@ -41,7 +58,7 @@ def output_tensors(ends: Any) -> list[tf.Tensor]:
     return tensors
 
 
-def _trace(model: Any, input_shape: Any) -> FlatGraph:
+def _trace(model: Any, input_shape: Any, training: bool) -> FlatGraph:
     is_keras = libraries.is_layer(model)
     name = getattr(model, "name", None) or getattr(model, "__name__", type(model).__name__)
     if is_keras and not model.built:
@@ -53,7 +70,7 @@ def _trace(model: Any, input_shape: Any) -> FlatGraph:
 
     def forward(*inputs: Any) -> None:
         if is_keras:
-            result = model(inputs[0] if len(inputs) == 1 else list(inputs))
+            result = model(inputs[0] if len(inputs) == 1 else list(inputs), training=training)
         else:
             result = model(*inputs, **_inference_argument(model))
         outputs[:] = [each for each in tf.nest.flatten(result) if tf.is_symbolic_tensor(each)]
@@ -68,9 +85,11 @@ def _trace(model: Any, input_shape: Any) -> FlatGraph:
             ) from error
     if is_keras:
         libraries.of(model).forget_losses(model)
-    return tensor_adapter.from_tensors(
-        output_tensors(outputs), name=name, layer_names=_layer_names(model) if is_keras else None
+    graph = tensor_adapter.from_tensors(
+        output_tensors(outputs), name=name, layer_names=layer_names(model) if is_keras else None
     )
+    keras_weights.label(model, {id(weight.variable): weight for weight in graph.weights})
+    return graph
 
 
 def _inference_argument(model: Any) -> dict[str, bool]:
@@ -91,7 +110,8 @@ def _specs(model: Any, name: str, input_shape: Any) -> list[Any]:
     if not flat or not all(spec.shape[1:].is_fully_defined() for spec in flat):
         raise MorphtoolsError(
             f"The cost of {name!r} depends on the size of its input, which it does not declare. "
-            "Pass input_shape: the shape of one example, such as (224, 224, 3), or a tf.TensorSpec."
+            "Pass input_shape: the shape of one example, such as (224, 224, 3), or a "
+            "tf.TensorSpec, or to the command --input_shape 224,224,3."
         )
     return tf.nest.map_structure(
         lambda spec: tf.TensorSpec([spec.shape[0] or 1, *spec.shape[1:]], spec.dtype), specs
@@ -119,8 +139,8 @@ def _declared_specs(model: Any) -> list[Any]:
     )
     if signature:
         return list(signature)
-    if libraries.is_tf_keras(model) and getattr(model, "inputs", None):
-        return [tf.TensorSpec(each.shape, each.dtype) for each in model.inputs]
+    if libraries.is_tf_keras(model) and libraries.is_model(model) and model.save_spec():
+        return list(model.save_spec()[0][:1])
     if libraries.is_layer(model):
         shape = (model.get_build_config() or {}).get("input_shape")
         if shape is not None and all(isinstance(size, int | None) for size in shape):
@@ -128,11 +148,11 @@ def _declared_specs(model: Any) -> list[Any]:
     return []
 
 
-def _layer_names(model: Any, prefix: str = "") -> dict[int, str]:
+def layer_names(model: Any, prefix: str = "") -> dict[int, str]:
     """Returns, by the id of each variable, the path of the innermost layer that holds it."""
     names = {}
     for layer in libraries.sublayers(model, recursive=False)[1:]:
         for weight in libraries.weights_of(layer):
             names[id(libraries.unwrapped(weight))] = prefix + layer.name
-        names |= _layer_names(layer, f"{prefix}{layer.name}/")
+        names |= layer_names(layer, f"{prefix}{layer.name}/")
     return names

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -21,8 +22,9 @@ KERNEL_OPS = (
 )
 CONTRACTION_OPS = ("BatchMatMulV2", "BatchMatMulV3", "Einsum")
 PRODUCT_OPS = frozenset((*KERNEL_OPS, *CONTRACTION_OPS))
+# Ops that read the shape of their input, and none of its values.
+SHAPE_READERS = ("OnesLike", "Shape", "Size", "ZerosLike")
 FUSED_NORM_OPS = ("FusedBatchNorm", "FusedBatchNormV2", "FusedBatchNormV3")
-_REARRANGING = ("Cast", "ExpandDims", "Reshape", "Squeeze", "Transpose")
 
 
 @dataclasses.dataclass(eq=False, slots=True)
@@ -33,6 +35,9 @@ class Weight:
     shape: tuple[int, ...]
     layer: str = ""
     role: str = ""
+    # What the quantizers of its layer leave of it, and of the input that it multiplies.
+    bits: int | None = None
+    input_bits: int | None = None
 
 
 @dataclasses.dataclass(eq=False, slots=True, repr=False)
@@ -46,6 +51,14 @@ class Value:
     def constant(self) -> np.ndarray | None:
         """Returns the value, if it is known without running the graph."""
         return tf.get_static_value(self.tensor)
+
+    def is_static(self) -> bool:
+        """Returns whether all sizes are known."""
+        return self.shape is not None and None not in self.shape
+
+    def size(self) -> int:
+        """Returns the number of elements, or 0 if that is not known."""
+        return 0 if self.shape is None else math.prod(size or 0 for size in self.shape)
 
 
 @dataclasses.dataclass(eq=False, slots=True, repr=False)
@@ -63,6 +76,8 @@ class Node:
     # Whether surgery can rewrite its constant arguments, such as the bounds of a slice.
     is_adjustable: bool = False
     loop: Loop | None = None
+    # The weight that an embedding lookup reads rows of.
+    table: Weight | None = None
 
     def attr(self, name: str) -> Any:
         """Returns one of the op's attributes, with bytes decoded."""
@@ -106,6 +121,8 @@ class FlatGraph:
         outside: Nodes beyond the user's boundary, which add nothing to the cost.
         alike: Sets of tensors that must keep the same channels, because one config sizes them.
         heads: For each attention layer, the axis of a weight that runs over its heads.
+        ends: The model's inputs, and its outputs.
+        effects: Ops that run for their side effects alone, each with its layer.
     """
 
     name: str
@@ -117,6 +134,10 @@ class FlatGraph:
     outside: frozenset[Node] = dataclasses.field(default=frozenset(), kw_only=True)
     alike: Sequence[Sequence[Value]] = dataclasses.field(default=(), kw_only=True)
     heads: Mapping[str, tuple[Weight, int]] = dataclasses.field(default_factory=dict, kw_only=True)
+    ends: tuple[Sequence[Value], Sequence[Value]] = dataclasses.field(
+        default=((), ()), kw_only=True
+    )
+    effects: Sequence[tuple[tf.Operation, str]] = dataclasses.field(default=(), kw_only=True)
 
 
 def weight_behind(value: Value) -> Weight | None:
@@ -130,12 +151,20 @@ def weight_behind(value: Value) -> Weight | None:
     return node.weight if sizes[0] == sizes[1] else None
 
 
-def weight_rearranged(value: Value) -> Weight | None:
-    """Returns the weight that `value` is, in any shape and any order of its axes."""
-    node = value.node
-    while node.weight is None and node.type in _REARRANGING:
-        node = node.inputs[0].node
-    return node.weight
+def weight_source(value: Value) -> Weight | None:
+    """Returns the one weight of its size that `value` is made of, as by a quantizer."""
+    if value.node.weight is not None or value.node.is_activation:
+        return value.node.weight
+    seen: set[Node] = set()
+    found, stack = set(), [value.node]
+    while stack:
+        node = stack.pop()
+        if node.weight is not None and math.prod(node.weight.shape) == value.size():
+            found.add(node.weight)
+        fresh = {each.node for each in node.inputs if node.type != "Shape"} - seen
+        seen |= fresh
+        stack += fresh
+    return found.pop() if len(found) == 1 else None
 
 
 def all_nodes(nodes: Sequence[Node]) -> Iterator[Node]:

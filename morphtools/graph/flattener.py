@@ -1,5 +1,6 @@
 """Walks back from TensorFlow tensors, and collects the nodes of a flat graph."""
 
+import itertools
 from collections.abc import Callable, Sequence
 
 import tensorflow as tf
@@ -9,11 +10,13 @@ from morphtools.graph import gates, loops, static_shapes
 from morphtools.graph.flat import (
     FUSED_NORM_OPS,
     PRODUCT_OPS,
+    SHAPE_READERS,
     Loop,
     Node,
     Shape,
     Value,
     Weight,
+    all_nodes,
     weight_behind,
 )
 
@@ -21,6 +24,8 @@ from morphtools.graph.flat import (
 _ALIASES = frozenset({"Enter", "Identity", "RefEnter", "RefSwitch", "Switch"})
 _CONDS = frozenset({"If", "StatelessIf"})
 _LOOPS = frozenset({"StatelessWhile", "While"})
+# Stateful ops that have no effect of their own.
+_QUIET = frozenset({"ReadVariableOp", "VarHandleOp", *_tf_internals.CALL_OPS})
 _FEEDS = frozenset(
     {"InfeedDequeue", "InfeedDequeueTuple", "IteratorGetNext", "Placeholder"}
     | {"PlaceholderWithDefault", "TPUReplicatedInput"}
@@ -41,14 +46,18 @@ class Flattener:
 
     Args:
         inputs: Tensors behind which nothing is visited.
-        layer_of: Names the layer that an op of the outermost graph belongs to.
+        layer_of: Names the layer of an op, given that of the call that it lies in, if any.
+        shapes: For the inputs, where they are to be more exact than the tensors' own.
 
     Attributes:
         ops: Each op of the outermost graph that was visited, with the value of its first output.
     """
 
     def __init__(
-        self, inputs: Sequence[tf.Tensor], layer_of: Callable[[tf.Operation], str]
+        self,
+        inputs: Sequence[tf.Tensor],
+        layer_of: Callable[[tf.Operation, str | None], str],
+        shapes: Sequence[Shape] = (),
     ) -> None:
         self.nodes: list[Node] = []
         self.weights: dict[int, Weight] = {}  # By the id of the variable.
@@ -58,9 +67,23 @@ class Flattener:
         self._branches: dict[tuple[int, int], list[tuple[tf.Graph, Known]]] = {}
         self._back_edges: list[tf.Tensor] = []
         self._has_left_a_loop = False
-        for tensor in inputs:
-            node = Node(tensor.op, "Input", layer_of(tensor.op), is_activation=True)
-            self._known[id(tensor)] = self._finish(node, [tensor])[0]
+        self._shapes = static_shapes.Shapes()
+        self._graphs: list[tuple[tf.Graph, str]] = []
+        for tensor, shape in itertools.zip_longest(inputs, shapes):
+            node = Node(tensor.op, "Input", layer_of(tensor.op, None), is_activation=True)
+            value = self._known[id(tensor)] = self._finish(node, [tensor])[0]
+            value.shape = value.shape if shape is None else shape
+
+    def effects(self, outermost: tf.Graph | None) -> list[tuple[tf.Operation, str]]:
+        """Returns the stateful ops that no output needs, but that run all the same."""
+        seen = {id(node.op) for node in all_nodes(self.nodes)}
+        graphs = [*self._graphs, *([] if outermost is None else [(outermost, None)])]
+        return [
+            (op, self._layer_of(op, caller))
+            for graph, caller in graphs
+            for op in graph.get_operations()
+            if id(op) not in seen and op.type not in _QUIET and _tf_internals.is_stateful(op)
+        ]
 
     def values(self, tensors: Sequence[tf.Tensor]) -> list[Value]:
         """Returns the values of tensors of the outermost graph, adding the nodes they need."""
@@ -87,7 +110,7 @@ class Flattener:
                     stack += [(each, "", ()) for each in reversed(needs) if id(each) not in known]
                     continue
             inputs = tuple([known[id(each)] for each in needs])
-            layer = self._layer_of(op) if caller is None else caller
+            layer = self._layer_of(op, caller)
             if kind == "Cond":
                 known[id(tensor)] = self._join_branches(tensor, inputs, layer, known)
             else:
@@ -136,6 +159,7 @@ class Flattener:
             return inputs
         if kind in _tf_internals.CALL_OPS:
             for body in _tf_internals.function_bodies(op):
+                self._graphs.append((body, layer))
                 arguments = dict(zip(map(id, body.inputs), inputs, strict=False))
                 return self._visit(body.outputs[: len(op.outputs)], arguments, layer)
 
@@ -144,6 +168,9 @@ class Flattener:
             self._resolve(node)
         else:
             node.is_activation = _is_activation(node)
+        if kind == "ResourceGather":
+            handle = inputs[0].tensor
+            node.table = self._weight_of(_handles.variable_of(handle, handle.graph), layer)
         if kind in _LOOPS:
             node.loop = self._enter_loop(node)
         if kind == "Gate" and (logits := weight_behind(inputs[0])):
@@ -193,8 +220,8 @@ class Flattener:
             rest = [Value(node, tensor, None) for tensor in tensors[1:]]
             node.outputs = (Value(node, tensors[0], node.inputs[0].shape), *rest)
         else:
-            node.outputs = tuple([Value(node, tensor, _shape(tensor)) for tensor in tensors])
-            static_shapes.complete(node)
+            node.outputs = tuple([Value(node, t, static_shapes.shape_of(t)) for t in tensors])
+            self._shapes.complete(node)
         self.nodes.append(node)
         return node.outputs
 
@@ -207,13 +234,16 @@ class Flattener:
             variable = _handles.variable_of(handle, handle.graph)
         else:
             variable = tpu_util.maybe_convert_to_variable(read.op.outputs[0])
+        read.weight = self._weight_of(variable, read.layer)
+        if read.weight is not None:
+            read.inputs = ()
+
+    def _weight_of(self, variable: tf.Variable | None, layer: str) -> Weight | None:
         if variable is None or not variable.shape.is_fully_defined():
-            return
+            return None
         if id(variable) not in self.weights:
-            shape = tuple(variable.shape.as_list())
-            self.weights[id(variable)] = Weight(variable, shape, read.layer)
-        read.weight = self.weights[id(variable)]
-        read.inputs = ()
+            self.weights[id(variable)] = Weight(variable, tuple(variable.shape.as_list()), layer)
+        return self.weights[id(variable)]
 
 
 def _is_activation(node: Node) -> bool:
@@ -222,14 +252,9 @@ def _is_activation(node: Node) -> bool:
     if node.type in PRODUCT_OPS:
         # A graph may be fed a constant, so only a product of two weights is ruled out.
         return not all(value.node.weight for value in node.inputs)
-    if node.type == "Shape" or not any(value.node.is_activation for value in node.inputs):
+    if node.type in SHAPE_READERS or not any(value.node.is_activation for value in node.inputs):
         return False
     if node.type == "Mean":
         axes = node.inputs[1].constant()
         return axes is None or 0 not in axes
     return True
-
-
-def _shape(tensor: tf.Tensor) -> Shape | None:
-    shape = tensor.shape
-    return None if shape.rank is None else tuple(shape.as_list())

@@ -3,7 +3,7 @@
 import bisect
 import collections
 import dataclasses
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import keras
@@ -11,16 +11,18 @@ import tensorflow as tf
 
 from morphtools import _tf_internals
 from morphtools.errors import MorphtoolsError
-from morphtools.graph import keras_layers, libraries, operations
-from morphtools.graph.flat import FlatGraph, Pin, Value, Weight
-from morphtools.graph.flattener import Flattener
-from morphtools.graph.keras_inputs import input_specs
-from morphtools.graph.operations import Call
-
-REGULARIZE = (
-    "Other kinds of model cannot be rebuilt, but morphtools.Regularizer takes them, and its "
-    "structure() gives the widths to build with, which structure().save(path) stores."
+from morphtools.graph import (
+    keras_layers,
+    keras_weights,
+    libraries,
+    operations,
+    rebuilding,
+    replaying,
 )
+from morphtools.graph.flat import FlatGraph, Pin, Value
+from morphtools.graph.flattener import Flattener
+from morphtools.graph.input_shapes import input_specs
+from morphtools.graph.operations import Call
 
 
 @dataclasses.dataclass(frozen=True)
@@ -32,7 +34,6 @@ class KerasGraph(FlatGraph):
     calls: Sequence[Call]
     # By the id of the layer, a call of each layer that can be rebuilt at another width.
     resizable: dict[int, Call]
-    outputs: Sequence[Value]
 
     def uses(self) -> collections.Counter[int]:
         """Returns how often each layer is called, by its id."""
@@ -45,28 +46,29 @@ class KerasGraph(FlatGraph):
             # A layer that passes its input on in inference, as dropout does, is not a reader.
             for value in (each for each in call.inputs if each not in call.outputs):
                 readers[value].append(call.layer)
-        for value in self.outputs:
+        for value in self.ends[1]:
             readers[value].append(None)
         return readers
 
 
-def trace(model: Any, input_shape: Any = None) -> KerasGraph:
+def trace(model: Any, input_shape: Any = None, training: bool = False) -> KerasGraph:
     """Returns the flat graph of the model's inference pass.
 
     Args:
         model: A functional or Sequential model.
         input_shape: The shape of one example, or for several inputs a list or dict of shapes.
             Needed only where the model leaves a size open.
+        training: Whether to trace the forward pass of training instead.
     """
     check_model(model)
     specs = input_specs(model, input_shape)
     with tf.init_scope():
         try:
             try:
-                recording = _Recording(model, specs, autograph=False)
+                recording = _Recording(model, specs, training, autograph=False)
             except tf.errors.OperatorNotAllowedInGraphError:
                 # AutoGraph is slow, and only a custom layer that branches on a tensor needs it.
-                recording = _Recording(model, specs, autograph=True)
+                recording = _Recording(model, specs, training, autograph=True)
         except (TypeError, ValueError, NotImplementedError) as error:
             raise MorphtoolsError(
                 f"Model {model.name!r} could not be traced with tf.function on inputs of shape "
@@ -84,55 +86,15 @@ def check_model(model: Any) -> None:
             f"morphtools needs Keras's tensorflow backend, found {keras.backend.backend()!r}. "
             "Set KERAS_BACKEND=tensorflow."
         )
-    if not libraries.is_model(model):
-        kind = f"{type(model).__module__.partition('.')[0]}.{type(model).__name__}"
-        advice = "Load it with morphtools.load first." if isinstance(model, str) else REGULARIZE
-        raise MorphtoolsError(f"Expected a Keras 3 model or a tf_keras one, found {kind}. {advice}")
+    if not libraries.is_layer_graph(model):
+        rebuilding.check(model)
     libraries.check_one_library(model)
-    if libraries.is_layer_graph(model):
-        return
-    if type(model) is libraries.of(model).LIBRARY.Sequential:
-        raise MorphtoolsError(
-            f"Model {model.name!r} is not built. Start it with keras.Input, or call model.build."
-        )
-    raise MorphtoolsError(
-        f"Model {model.name!r} is a subclassed model ({type(model).__name__}), whose layers are "
-        "wired in Python code. Expected a functional or Sequential model: build one with "
-        "x = keras.Input(shape); keras.Model(x, model.call(x)). "
-        f"{REGULARIZE}"
-    )
-
-
-# Stands in for a layer: takes it, its path, and its positional and keyword arguments.
-Visitor = Callable[[Any, str, tuple[Any, ...], dict[str, Any]], Any]
-
-
-def infer(
-    model: Any,
-    inputs: Any,
-    visit: Visitor = lambda layer, name, args, kwargs: layer(*args, **kwargs),
-    visit_nested: Callable[[Any, Any], None] = lambda model, inputs: None,
-    prefix: str = "",
-) -> Any:
-    """Runs a model in inference mode, layer by layer and into nested models."""
-
-    def call(layer: Any, *args: Any, **kwargs: Any) -> Any:
-        if libraries.is_layer_graph(layer):
-            given = args[0] if args else kwargs["inputs"]
-            visit_nested(layer, given)
-            return infer(layer, given, visit, visit_nested, f"{prefix}{layer.name}/")
-        if kwargs.get("training") is True:
-            # Otherwise a batch norm would not read its moving statistics.
-            kwargs["training"] = False
-        return visit(layer, prefix + layer.name, args, kwargs)
-
-    return libraries.of(model).replay(model, inputs, call)
 
 
 class _Recording:
     """One trace of a model, with the tensors of each call of a layer or of a nested model."""
 
-    def __init__(self, model: Any, specs: Any, autograph: bool) -> None:
+    def __init__(self, model: Any, specs: Any, training: bool, autograph: bool) -> None:
         self.calls: list[tuple[Any, str, list[tf.Tensor], list[tf.Tensor], list[Any]]] = []
         self.first_ops: list[int] = []
         self.nested: dict[int, list[list[tf.Tensor]]] = collections.defaultdict(list)
@@ -140,7 +102,9 @@ class _Recording:
 
         def forward(inputs: Any) -> None:
             self.inputs = _tensors(inputs)
-            self.outputs = _tensors(infer(model, inputs, self._visit, self._visit_nested))
+            self.outputs = _tensors(
+                replaying.run(model, inputs, self._visit, self._visit_nested, training)
+            )
 
         if autograph:
             self.graph = tf.function(forward).get_concrete_function(specs).graph
@@ -149,11 +113,13 @@ class _Recording:
         self.graph = _tf_internals.scratch_graph()
         with self.graph.as_default():
             placeholder = tf.compat.v1.placeholder
-            forward(keras.tree.map_structure(lambda s: placeholder(s.dtype, s.shape), specs))
+            forward(
+                keras.tree.map_structure(lambda s: placeholder(s.dtype, s.shape, s.name), specs)
+            )
 
     def _visit(self, layer: Any, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         self.first_ops.append(tf.compat.v1.get_default_graph().version)
-        outputs = layer(*args, **kwargs)
+        outputs = replaying.invoke(layer, name, args, kwargs)
         constants = []
         if operations.name(layer):
             rest = [*args, *(value for key, value in kwargs.items() if key != "name")][1:]
@@ -169,7 +135,9 @@ class _Recording:
 def _assemble(model: Any, specs: Any, recording: _Recording) -> KerasGraph:
     positions = {id(op): position for position, op in enumerate(recording.graph.get_operations())}
 
-    def layer_of(op: tf.Operation) -> str:
+    def layer_of(op: tf.Operation, caller: str | None) -> str:
+        if caller is not None:
+            return caller
         index = bisect.bisect_right(recording.first_ops, positions[id(op)]) - 1
         return recording.calls[index][1] if index >= 0 else ""
 
@@ -189,7 +157,7 @@ def _assemble(model: Any, specs: Any, recording: _Recording) -> KerasGraph:
     uses = {key: list(map(flattener.values, each)) for key, each in recording.nested.items()}
     for call in calls:
         layer = call.layer
-        weights = _label_weights(layer, flattener.weights)
+        weights = keras_weights.label(layer, flattener.weights)
         if (obstacle := keras_layers.obstacle(layer)) is not None:
             reason = f"held by {call.name!r} ({type(layer).__name__}), {obstacle}"
             pins.append(Pin(reason, call.inputs + call.outputs, weights))
@@ -214,24 +182,13 @@ def _assemble(model: Any, specs: Any, recording: _Recording) -> KerasGraph:
             same for each in uses.values() if len(each) > 1 for same in zip(*each, strict=False)
         ],
         heads=heads,
+        ends=(flattener.values(recording.inputs), outputs),
+        effects=flattener.effects(recording.graph),
         model=model,
         input_specs=specs,
         calls=calls,
         resizable=resizable,
-        outputs=outputs,
     )
-
-
-def _label_weights(called: Any, known: dict[int, Weight]) -> list[Weight]:
-    """Gives a role to each of the layer's weights that the graph reads, and returns them."""
-    weights = []
-    for layer in libraries.sublayers(called) if libraries.is_layer(called) else ():
-        for variable in libraries.weights_of(layer):
-            weight = known.get(id(libraries.unwrapped(variable)))
-            if weight is not None:
-                weight.role = keras_layers.role(layer, variable) or weight.role
-                weights.append(weight)
-    return weights
 
 
 def _tensors(nest: Any) -> list[tf.Tensor]:

@@ -8,12 +8,22 @@ from typing import Any
 
 import keras
 import tensorflow as tf
+from keras import layers
+from keras.src.applications import convnext, inception_resnet_v2
 from keras.src.models.functional import Functional, functional_like_constructor
 
 LIBRARY = keras
 TITLE = "Keras 3"
+# An .h5 file does not say where these are defined.
+APPLICATION_LAYERS = (
+    convnext.LayerScale,
+    convnext.StochasticDepth,
+    inception_resnet_v2.CustomScaleLayer,
+)
 # The attributes in which a layer remembers its calls.
 CALL_RECORDS = ("_inbound_nodes", "_outbound_nodes", "_losses")
+
+_PLAIN_LAYERS = (layers.Activation, layers.BatchNormalization, layers.Conv2D, layers.ReLU)
 
 LayerCaller = Callable[..., Any]
 
@@ -48,13 +58,37 @@ def _run(graph: keras.Model, inputs: Any, call: LayerCaller) -> Any:
             continue
         args, kwargs = node.arguments.fill_in(tensors)
         outputs = keras.tree.flatten(call(node.operation, *args, **kwargs))
-        tensors.update(zip(map(id, node.outputs), outputs, strict=False))
+        for declared, tensor in zip(node.outputs, outputs, strict=False):
+            # What a call of Python returns has no shape but the one that its layer declares.
+            if tf.is_symbolic_tensor(tensor) and tensor.shape.rank is None:
+                tensor.set_shape(declared.shape)
+            tensors[id(declared)] = tensor
         uses.subtract(needed)
         for key in {key for key in needed if not uses[key]}:
             del tensors[key]
     return keras.tree.pack_sequence_as(
         graph._outputs_struct, [tensors[id(x)] for x in graph.outputs]
     )
+
+
+def invoke(layer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """Calls a layer. The commonest ones skip what Keras does for masks, casts and the like."""
+    x: Any = args[0] if len(args) == 1 else None
+    if (
+        type(layer) not in _PLAIN_LAYERS
+        or not tf.is_tensor(x)
+        or x.dtype != tf.float32
+        or layer.dtype_policy.name != "float32"
+        or any(value is not None and value is not False for value in kwargs.values())
+        or getattr(x, "_keras_mask", None) is not None
+    ):
+        return layer(*args, **kwargs)
+    if getattr(layer, "axis", None) == len(x.shape) - 1:
+        # The same sums, without a reshape of each weight.
+        view = object.__new__(type(layer))
+        vars(view).update(vars(layer), axis=-1)
+        layer = view
+    return layer.call(x, **kwargs)
 
 
 def input_structure(model: keras.Model) -> Any:

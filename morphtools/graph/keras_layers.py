@@ -5,7 +5,7 @@ Layers go by the names of their classes, which are the same in Keras 3 and in tf
 
 from typing import Any
 
-from morphtools.graph import libraries, operations
+from morphtools.graph import larq, libraries, operations
 
 ATTENTION = "MultiHeadAttention"
 BATCH_NORMS = ("BatchNormalization", "SyncBatchNormalization")
@@ -52,8 +52,18 @@ _NORMALIZING = ("GroupNormalization", "LayerNormalization", "RMSNormalization", 
 
 
 def kind(layer: Any) -> str:
-    """Returns the name of a stock layer's class, and "" for any other, even a subclass of one."""
+    """Returns the name of a stock layer's class, and "" for any other, even a subclass of one.
+
+    A layer of Larq's goes by the name of the stock one that it quantizes.
+    """
+    if is_quantized(layer):
+        return larq.LAYERS[type(layer).__name__]
     return type(layer).__name__ if type(layer).__module__.startswith(_STOCK_PACKAGES) else ""
+
+
+def is_quantized(layer: Any) -> bool:
+    """Returns whether a layer is one of Larq's, live or reloaded."""
+    return larq.config_of(layer) is not None
 
 
 def is_batch_norm(layer: Any) -> bool:

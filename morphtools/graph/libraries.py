@@ -48,6 +48,11 @@ def is_custom(layer: Any) -> bool:
     return not type(layer).__module__.startswith(("keras.", "tf_keras."))
 
 
+def is_revived(layer: Any) -> bool:
+    """Returns whether a layer came out of a SavedModel as traced functions, without its class."""
+    return any(kind.__name__.startswith("Revived") for kind in type(layer).__mro__[1:])
+
+
 def sublayers(layer: Any, recursive: bool = True) -> list[Any]:
     """Returns `layer` and the layers inside it, each after its parent."""
     return list(of(layer).flatten_layers(layer, recursive))
@@ -62,6 +67,7 @@ def unwrapped(weight: Any) -> tf.Variable:
     """Returns the variable inside a Keras 3 weight, or inside a mixed-precision one of tf_keras."""
     if isinstance(weight, keras.Variable):
         return weight.value
+    weight = getattr(weight, "latent_variable", weight)  # As Larq wraps them.
     return of(weight).unwrapped(weight) if is_tf_keras(weight) else weight
 
 

@@ -1,117 +1,122 @@
-"""Fills in the sizes that a graph leaves open only because its batch size is open.
+"""Fills in the sizes that a graph leaves open because those of its inputs are.
 
-The batch size is taken to be 1, and followed through the ops, shape arithmetic included.
+An open batch size is taken to be 1. Each op whose shape is open is then made again on inputs of
+known shape, so that TensorFlow's own shape functions settle it.
 """
 
-import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
+import tensorflow as tf
 
-from morphtools.graph.flat import Node, Value
+from morphtools.errors import MorphtoolsError
+from morphtools.graph.flat import Node, Shape, Value
+from morphtools.graph.folding import fold
 
-# Ops whose first input is the shape of their output.
-_SHAPED_BY_FIRST_INPUT = frozenset(
-    {"Conv2DBackpropInput", "Conv3DBackpropInputV2", "Fill", "RandomStandardNormal"}
-    | {"RandomUniform", "StatelessRandomNormalV2", "StatelessRandomUniformV2"}
+# Ops that keep the batch axis of their first input. They are most ops, so worth a short cut.
+_BATCH_FIRST = frozenset(
+    {"AvgPool", "BiasAdd", "Cast", "Conv2D", "DepthwiseConv2dNative", "MaxPool", "Relu", "Relu6"}
+)
+# Ops whose shapes TensorFlow cannot know. An open first axis is taken to be the batch.
+_OPAQUE = (
+    "EagerPyFunc",
+    "Exit",
+    "LoopState",
+    "Merge",
+    "PyFunc",
+    "TensorArray",
+    "If",
+    "StatelessIf",
 )
 
-_ARITHMETIC: dict[str, Callable[..., Any]] = {
-    "AddV2": np.add,
-    "Cast": np.asarray,
-    "ConcatV2": lambda *parts: np.concatenate(parts[:-1]),
-    "FloorDiv": np.floor_divide,
-    "GatherV2": np.take,
-    "Max": lambda values, axes: np.max(values, tuple(axes.ravel())),
-    "Mul": np.multiply,
-    "Pack": lambda *parts: np.stack(parts),
-    "Prod": lambda values, _: np.prod(values),
-    "Range": np.arange,
-    "Reshape": np.reshape,
-    "Sub": np.subtract,
-}
 
+class Shapes:
+    """Completes the shapes of one graph's nodes, in order."""
 
-def complete(node: Node) -> None:
-    """Replaces open sizes in the shapes of a node's outputs, where its inputs settle them."""
-    for value in node.outputs:
-        if value.shape is not None and None in value.shape:
-            sizes = _infer(node, value)
-            if sizes is not None and len(sizes) == len(value.shape):
+    def __init__(self) -> None:
+        self._graph: tf.Graph | None = None
+        self._stand_ins: dict[Any, tf.Tensor] = {}
+
+    def complete(self, node: Node) -> None:
+        """Replaces open sizes in the shapes of a node's outputs, where its inputs settle them."""
+        if all(value.is_static() for value in node.outputs):
+            return
+        for value, sizes in zip(node.outputs, self._infer(node), strict=False):
+            if value.shape is None:
+                value.shape = sizes
+            elif sizes is not None and len(sizes) == len(value.shape):
                 pairs = zip(value.shape, sizes, strict=True)
                 value.shape = tuple(new if old is None else old for old, new in pairs)
 
+    def _infer(self, node: Node) -> Sequence[Shape | None]:
+        shape = node.outputs[0].shape
+        if node.loop is not None:
+            return [value.shape for value in node.loop.outputs]
+        if node.type.startswith("TensorList"):
+            return [_of_list(node)]
+        if not node.inputs or node.type.startswith(_OPAQUE):
+            known = [each.shape[0] for each in node.inputs if each.shape and each.shape[0]]
+            if node.type == "Merge" and node.inputs[0].is_static():
+                return [node.inputs[0].shape]
+            return [v.shape and (known[0] if known else 1, *v.shape[1:]) for v in node.outputs]
+        first = node.inputs[0].shape
+        if node.type in _BATCH_FIRST and first and shape and None not in shape[1:]:
+            return [(first[0], *shape[1:])]
+        return self._remake(node)
 
-def _infer(node: Node, value: Value) -> Sequence[int | None] | None:
-    shape = value.shape or ()
-    if not node.inputs:
-        return (1, *shape[1:])
-    if node.type in _SHAPED_BY_FIRST_INPUT:
-        folded = fold(node.inputs[0])
-        return None if folded is None else folded.tolist()
-    first: Any = node.inputs[0].shape
-    if first is None or None in first:
-        return None
-    if node.type in ("Reshape", "ExpandDims", "Squeeze"):
-        target = fold(node.inputs[1]) if node.type == "Reshape" else None
-        sizes = shape if target is None else [None if n < 0 else n for n in target.tolist()]
-        rest = math.prod(size for size in sizes if size is not None)
-        if list(sizes).count(None) > 1 or not rest:
-            return None
-        return [math.prod(first) // rest if size is None else size for size in sizes]
-    if node.type in ("Transpose", "SpaceToBatchND", "BatchToSpaceND", "Tile"):
-        argument = fold(node.inputs[1])
-        if argument is None:
-            return None
-        if node.type == "Transpose":
-            return [first[axis] for axis in argument]
-        if node.type == "Tile":
-            return (argument * first).tolist()
-        block = int(argument.prod())
-        return (
-            first[0] * block if node.type == "SpaceToBatchND" else first[0] // block,
-            *shape[1:],
-        )
+    def _remake(self, node: Node) -> Sequence[Shape | None]:
+        if any(value.tensor.dtype in (tf.resource, tf.variant) for value in node.inputs):
+            return [_of_gather(node)] if node.type == "ResourceGather" else []
+        attributes = {k: v for k, v in node.op.node_def.attr.items() if not k.startswith("_")}
+        if any(value.HasField("func") for value in attributes.values()):
+            return []
+        self._graph = self._graph or tf.Graph()
+        with self._graph.as_default():
+            inputs = [self._stand_in(value) for value in node.inputs]
+            try:
+                op = self._graph.create_op(node.op.type, inputs, attrs=attributes)
+            except ValueError as error:
+                shapes = [value.shape for value in node.inputs]
+                raise MorphtoolsError(
+                    f"The model does not run at this input shape: the {node.type} op in "
+                    f"{node.layer!r} cannot take inputs of shapes {shapes}."
+                ) from error
+        return [shape_of(tensor) for tensor in op.outputs]
 
-    peers: Any = [each.shape for each in node.inputs if len(each.shape or ()) == len(shape)]
-    if any(None in each for each in peers):
-        return None
-    if node.type == "ConcatV2":
-        axis = fold(node.inputs[-1])
-        joined = None if axis is None else int(axis) % len(shape)
-        columns = enumerate(zip(*peers, strict=True))
-        return None if joined is None else [sum(c) if i == joined else c[0] for i, c in columns]
-    if node.type in ("MatMul", "DepthwiseConv2dNative", "Conv2D", "Conv3D"):
-        peers = peers[:1]  # The kernel has the same rank, but no batch axis.
-    # Other ops leave the batch axis in place, and broadcast it.
-    return (max((each[0] for each in peers), default=first[0] if first else 1), *shape[1:])
+    def _stand_in(self, value: Value) -> tf.Tensor:
+        dtype = value.tensor.dtype.base_dtype
+        known = fold(value) if dtype.is_integer else None
+        key = dtype, value.shape, None if known is None else known.tobytes()
+        if key not in self._stand_ins:
+            self._stand_ins[key] = (
+                tf.compat.v1.placeholder(dtype, value.shape)
+                if known is None
+                else tf.constant(known, dtype)
+            )
+        return self._stand_ins[key]
 
 
-def fold(value: Value) -> np.ndarray | None:
-    """Evaluates integer arithmetic on shapes."""
-    node = value.node
-    if node.type == "Shape":
-        shape = node.inputs[0].shape
-        return None if shape is None or None in shape else np.array(shape)
-    if node.type != "StridedSlice" and node.type not in _ARITHMETIC:
-        return value.constant()
-    if not value.tensor.dtype.is_integer:
-        return None
-    arguments: Any = [fold(each) for each in node.inputs]
-    if any(each is None for each in arguments):
-        return None
-    if node.type in _ARITHMETIC:
-        return np.asarray(_ARITHMETIC[node.type](*arguments))
-    vector, begin, end, stride = arguments
-    if (
-        vector.ndim != 1
-        or len(begin) != 1
-        or node.attr("ellipsis_mask")
-        or node.attr("new_axis_mask")
-    ):
-        return None
-    if node.attr("shrink_axis_mask"):
-        return np.asarray(vector[begin[0]])
-    start = None if node.attr("begin_mask") else begin[0]
-    return vector[start : None if node.attr("end_mask") else end[0] : stride[0]]
+def shape_of(tensor: tf.Tensor) -> Shape | None:
+    """Returns a tensor's static shape."""
+    shape = tensor.shape
+    return None if shape.rank is None else tuple(shape.as_list())
+
+
+def _of_gather(node: Node) -> Shape | None:
+    """Returns the shape of an embedding lookup."""
+    ids, own = node.inputs[1].shape, node.outputs[0].shape
+    return None if ids is None or own is None else (*ids, *own[len(ids) :])
+
+
+def _of_list(node: Node) -> Shape | None:
+    """Follows a shape through the lists that a recurrent layer reads its steps from and fills."""
+    source = node.inputs[0]
+    maker = source.node
+    if node.type == "TensorListGetItem" and maker.type == "TensorListFromTensor":
+        whole = maker.inputs[0].shape
+        return whole and whole[1:]
+    if node.type == "TensorListStack" and maker.loop is not None:
+        write = maker.loop.outputs[maker.outputs.index(source)].node
+        if write.type == "TensorListSetItem" and write.inputs[2].shape is not None:
+            return (maker.loop.trips, *write.inputs[2].shape)
+    return None

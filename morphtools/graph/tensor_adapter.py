@@ -1,6 +1,7 @@
 """Makes a flat graph from tensors alone: of a v1 graph, or of any traced function."""
 
 import dataclasses
+import re
 from collections.abc import Mapping, Sequence
 
 import tensorflow as tf
@@ -11,10 +12,17 @@ from morphtools.graph.flat import (
     FlatGraph,
     Node,
     Pin,
+    Shape,
     Value,
     weight_behind,
 )
 from morphtools.graph.flattener import Flattener
+
+# The name scopes that TensorFlow's own functions open inside a layer's.
+_INNER_SCOPE = re.compile(
+    r"/((Conv[123]D|Gelu|Repeat|TensorArray\w+|Tensordot|batchnorm|convolution|einsum|moments|while)"
+    r"(_\d+)?/|conv1d_transpose/(?=Exp|Squ)|resize/Resize|separable_conv2d/(?=depthwise$)).*"
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -31,6 +39,7 @@ def from_tensors(
     name: str = "graph",
     keep_outputs: bool = True,
     layer_names: Mapping[int, str] | None = None,
+    shapes: Sequence[Shape] = (),
 ) -> TensorGraph:
     """Returns the flat graph of what lies between some tensors.
 
@@ -40,8 +49,9 @@ def from_tensors(
         name: What messages call the model.
         keep_outputs: Whether the channels of `outputs` must stay.
         layer_names: Names for layers, by the id of their kernel. Others go by their name scope.
+        shapes: For `inputs`, where they are to be more exact than the tensors' own.
     """
-    flattener = Flattener(inputs, lambda op: op.name.rpartition("/")[0] or op.name)
+    flattener = Flattener(inputs, _scope, shapes)
     ends = flattener.values(outputs)
     nodes = flattener.nodes
     _find_roles(nodes)
@@ -56,8 +66,19 @@ def from_tensors(
         weights=list(flattener.weights.values()),
         pins=pins,
         batch_size=_batch_size(nodes, sources),
+        ends=(sources, ends),
+        # A v1 graph holds much more than the model.
+        effects=flattener.effects(outputs[0].graph if outputs[0].graph.building_function else None),
         ops=flattener.ops,
     )
+
+
+def _scope(op: tf.Operation, caller: str | None) -> str:
+    scope = _INNER_SCOPE.sub("/", op.name).rpartition("/")[0]
+    # The calls that a SavedModel is wrapped in are no layers.
+    if caller is None or re.fullmatch(r"(Stateful)?PartitionedCall(_\d+)?", caller):
+        return scope or op.name
+    return caller
 
 
 def _find_roles(nodes: Sequence[Node]) -> None:
@@ -86,7 +107,8 @@ def _name_layers(nodes: Sequence[Node], given: Mapping[int, str]) -> None:
         if kernel is not None and id(kernel.variable) in given:
             names[key] = given[id(kernel.variable)]
         elif key not in names:
-            scope = node.op.name.replace("/Tensordot/", "/").rpartition("/")[0] or node.op.name
+            is_own = "/" in node.op.name or node.layer.endswith("PartitionedCall")
+            scope = _scope(node.op, None) if is_own else node.layer
             count = taken.get(scope, 0)
             names[key] = f"{scope}:{count}" if count else scope
             # A separable conv is one layer, which its pointwise half speaks for.

@@ -11,6 +11,8 @@ from typing import Any
 
 import tensorflow as tf
 import tf_keras
+from tf_keras.protobuf.saved_metadata_pb2 import SavedMetadata as SavedMetadata
+from tf_keras.src.applications import convnext, inception_resnet_v2
 from tf_keras.src.engine.base_layer import AddLoss, AddMetric
 from tf_keras.src.engine.functional import Functional
 from tf_keras.src.mixed_precision.autocast_variable import AutoCastVariable
@@ -22,6 +24,11 @@ from morphtools.graph.keras_internals import LayerCaller
 
 LIBRARY = tf_keras
 TITLE = "tf_keras"
+APPLICATION_LAYERS = (
+    convnext.LayerScale,
+    convnext.StochasticDepth,
+    inception_resnet_v2.CustomScaleLayer,
+)
 CALL_RECORDS = ("_inbound_nodes_value", "_outbound_nodes_value")
 
 
@@ -51,6 +58,10 @@ def _run(model: Any, tensors: dict[str, Any], call: LayerCaller) -> Any:
                 stacks[key] = [tensor] * uses[key]
     outputs = [stacks[str(id(each))].pop() for each in model.outputs]
     return tf.nest.pack_sequence_as(model._nested_outputs, outputs)
+
+
+def invoke(layer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    return layer(*args, **kwargs)
 
 
 def input_structure(model: Any) -> Any:

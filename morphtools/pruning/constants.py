@@ -12,7 +12,7 @@ import numpy as np
 import tensorflow as tf
 
 from morphtools.channels.channel_map import ChannelMap
-from morphtools.graph import keras_layers, libraries
+from morphtools.graph import keras_layers, libraries, replaying
 from morphtools.graph.keras_adapter import KerasGraph
 from morphtools.graph.operations import Call
 from morphtools.pruning import copying
@@ -34,6 +34,8 @@ class Constants:
         for key, call in graph.resizable.items():
             if not keras_layers.has_kernel(call.layer) or self._uses[key] > 1:
                 continue
+            if keras_layers.is_quantized(call.layer):  # Its quantizer does not keep zero at zero.
+                continue
             for index, axis in channels.values.get(call.inputs[0], {}).items():
                 if (mask := removed[axis.ids]).any():
                     trailing = len(call.inputs[0].shape or ()) - 1 - index
@@ -51,7 +53,7 @@ class Constants:
                 axis = keras_layers.channel_axis(layer, added.ndim)
                 others = tuple(i for i in range(added.ndim) if i != axis)
                 self._shifts.append((call, added.mean(others)))
-        return layer(*args, **kwargs)
+        return replaying.invoke(layer, name, args, kwargs)
 
     def fold(self, surgery: Surgery) -> None:
         """Adds what was noted to the model that was cut."""

@@ -9,7 +9,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from morphtools.graph import keras_adapter, libraries
+from morphtools.graph import libraries, replaying
 from morphtools.graph.keras_adapter import KerasGraph
 from morphtools.pruning.constants import Constants
 from morphtools.pruning.gating import Ungating
@@ -73,7 +73,7 @@ def _outputs(model: Any, inputs: Any, **watching: Any) -> list[np.ndarray]:
     internals = libraries.of(model)
     try:
         with internals.stateless():
-            tensors = keras.tree.flatten(keras_adapter.infer(model, inputs, **watching))
+            tensors = keras.tree.flatten(replaying.run(model, inputs, **watching))
     except tf.errors.OpError as error:
         warnings.warn(
             f"Model {model.name!r} does not run on this device with made-up inputs, so how far the "

@@ -8,9 +8,10 @@ import numpy as np
 
 from morphtools.channels.channel_map import ChannelMap
 from morphtools.channels.mapping import map_channels
-from morphtools.costs.products import find_products, made_groups
+from morphtools.costs.finding import find_products
+from morphtools.costs.products import made_groups
 from morphtools.errors import MorphtoolsError
-from morphtools.graph import gates, keras_adapter, keras_layers, libraries
+from morphtools.graph import gates, keras_adapter, keras_layers, libraries, rebuilding
 from morphtools.graph.flat import Value
 from morphtools.graph.keras_adapter import KerasGraph
 from morphtools.pruning import compiling
@@ -31,6 +32,7 @@ def add_gates(model: Any, *, input_shape: Any = None, **gate_options: Any) -> An
         input_shape: The shape of one example, where the model leaves a size open.
         **gate_options: `temperature`, `straight_through` and `initial_logit`, as for `Gate`.
     """
+    rebuilding.check(model)
     graph = keras_adapter.trace(model, input_shape)
     surgery = gated_copy(graph, map_channels(graph), **gate_options)
     if compiling.is_compiled(model):
@@ -137,6 +139,8 @@ def _gates_with_hosts(graph: KerasGraph) -> list[tuple[Any, Any, Value]]:
 
 def _is_homogeneous(layer: Any) -> bool:
     kind = keras_layers.kind(layer)
+    if keras_layers.is_quantized(layer):
+        return False
     if kind == "ReLU":
         return layer.max_value is None and not layer.threshold
     if kind in (*keras_layers.BATCH_NORMS, "LeakyReLU"):

@@ -8,8 +8,8 @@ import numpy as np
 
 from morphtools import _collector
 from morphtools.channels.structure import Structure
-from morphtools.errors import MorphtoolsError
-from morphtools.graph import keras_adapter
+from morphtools.errors import MorphtoolsError, RebuildError
+from morphtools.graph import adapters, rebuilding
 from morphtools.options import parse_options
 from morphtools.pruning import compiling
 from morphtools.pruning.cutting import cut
@@ -46,7 +46,7 @@ def prune(
             compiled, so is the result, with the optimizer's state cut to fit.
         budget: An upper bound on the cost: up to 1 a share of the model's cost, above 1 absolute.
             Or several that all hold, as in {"flops": 0.5, "params": 0.4}.
-        cost: What the budget counts: "flops", "params", "activations" or "latency".
+        cost: What the budget counts: "flops", "params", "activations", "bit_ops" or "latency".
         score: What measures a channel's use: "gamma", "group_lasso" or "gate".
         round_to: Layers that shrink keep a multiple of this many channels.
         min_width: Layers that shrink keep at least this many channels.
@@ -57,6 +57,7 @@ def prune(
 
     Raises:
         BudgetError: The budget is below the lowest cost possible.
+        RebuildError: The model cannot be rebuilt. The error holds the `structure` that was chosen.
         MorphtoolsError: The model has no channel that could be pruned. The message says why.
     """
     if structure is not None and (budget is not None or round_to != 1 or min_width != 1):
@@ -67,8 +68,13 @@ def prune(
         structure = Structure.load(structure)
     costs = budgets.cost_names(budget, cost)
     parsed = parse_options(options, score, *costs)
-    graph = keras_adapter.trace(model, input_shape)
-    analysis = Analysis(graph, score, costs[0], threshold, parsed, structure is not None)
+    try:
+        graph: Any = adapters.flatten(model, input_shape)
+        analysis = Analysis(graph, score, costs[0], threshold, parsed, structure is not None)
+    except MorphtoolsError as error:
+        if isinstance(model, str) or (reason := rebuilding.obstacle(model)) is None:
+            raise
+        raise RebuildError(f"{reason} Its structure file cannot be made either. {error}") from error
     scores, limits = analysis.scores(), []
     if structure is not None:
         keep = _mask_of(structure, analysis)
@@ -78,6 +84,7 @@ def prune(
         selector = Selector(analysis, scores, round_to, min_width)
         limits = selector.limits(budget)
         keep = selector.fit(scores, np.ones(len(scores), bool), limits)
+    rebuilding.check(model, analysis.structure(keep))
     result, surgery = cut(analysis, keep, limits, dead=scores <= analysis.threshold)
     if compiling.is_compiled(model):
         compiling.carry_optimizer(model, surgery)

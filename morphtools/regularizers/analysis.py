@@ -14,8 +14,9 @@ from morphtools.channels.channel_map import Axis, full_size
 from morphtools.channels.mapping import map_channels
 from morphtools.channels.structure import Structure
 from morphtools.costs.cost import Cost
+from morphtools.costs.finding import find_products
 from morphtools.costs.kinds import COSTS
-from morphtools.costs.products import find_products, made_groups, output_axes
+from morphtools.costs.products import made_groups, output_axes
 from morphtools.errors import MorphtoolsError, abridge, check_amount, look_up
 from morphtools.graph import marking
 from morphtools.graph.marking import Graph
@@ -69,7 +70,7 @@ class Analysis(Generic[Graph]):
             graph, options.keep, options.tie, options.input_boundary, options.output_boundary
         )
         self.channels = channels = map_channels(graph)
-        self.products, uncounted = find_products(graph, channels)
+        self.products, self.uncounted = find_products(graph, channels)
         self.scoring = score_kind.find(graph, channels, self.products, options)
         self.cost = self.cost_named(cost)
         self.full_cost = self.cost(channels.sizes)
@@ -88,10 +89,10 @@ class Analysis(Generic[Graph]):
         self.prunable = [
             g for g in sorted(free) if self.full_cost and families[g] not in self._holders
         ]
-        if uncounted:
+        if self.uncounted:
             warnings.warn(
-                f"The cost of {abridge(uncounted)} is not counted, because it depends on a branch, "
-                "or on loops or sizes known only at run time. Costs and budgets cover the rest.",
+                f"The cost of {abridge(self.uncounted)} is not counted, because it is known only "
+                "at run time, or hidden in an op. Costs and budgets cover the rest.",
                 stacklevel=3,
             )
         if not self.prunable and not may_be_empty:

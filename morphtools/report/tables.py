@@ -3,11 +3,11 @@
 from collections.abc import Mapping
 from typing import Any
 
-from rich import box
 from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+from morphtools._tables import table
 from morphtools.channels.structure import Structure
 from morphtools.costs.kinds import COSTS
 from morphtools.errors import amount
@@ -22,7 +22,7 @@ def print_run(metrics: Mapping[str, Any], structure: Structure) -> None:
 
     before, after = metrics["before"], metrics["after"]
     cost_label = "FLOPs" if metrics["cost"] == "flops" else f"Cost ({metrics['unit']})"
-    summary = _table("", "Before", "After", "Change")
+    summary = table("", "Before", "After", "Change")
     for label, key in ((cost_label, "cost"), ("Parameters", "params")):
         summary.add_row(label, *_change(before[key], after[key]))
     for name, old in before["metrics"].items():
@@ -43,7 +43,7 @@ def print_cut(result: Result, cost: str, params_before: int) -> None:
     """Prints what `prune` did. `cost` names the one that a result with no budget speaks of."""
     console = Console(highlight=False, markup=False)
     console.print(_widths(result.structure))
-    summary = _table("", "Before", "After", "Change", "Budget")
+    summary = table("", "Before", "After", "Change", "Budget")
     costs = result.costs or {cost: Spending(result.cost_before, result.cost_after, None)}
     for name, (before, after, budget) in costs.items():
         label = "FLOPs" if name == "flops" else f"Cost ({COSTS[name].unit})"
@@ -56,7 +56,7 @@ def print_cut(result: Result, cost: str, params_before: int) -> None:
 
 
 def _widths(structure: Structure) -> Table:
-    widths = _table("Layer", "Before", "After")
+    widths = table("Layer", "Before", "After")
     for name, width in structure.items():
         widths.add_row(Text(name), str(structure.original[name]), str(width))
     return widths
@@ -64,11 +64,3 @@ def _widths(structure: Structure) -> Table:
 
 def _change(before: float, after: float) -> tuple[str, str, str]:
     return amount(before), amount(after), f"{after / (before or 1):.1%} left"
-
-
-def _table(first: str, *numbers: str) -> Table:
-    table = Table(box=box.SIMPLE_HEAD)
-    table.add_column(first, overflow="fold")
-    for heading in numbers:
-        table.add_column(heading, justify="right", no_wrap=True)
-    return table

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from morphtools.errors import check_count
-from morphtools.graph import keras_adapter
+from morphtools.graph import keras_adapter, rebuilding
 from morphtools.options import parse_options
 from morphtools.pruning import compiling
 from morphtools.pruning.cutting import cut
@@ -60,7 +60,7 @@ def shrink(
             Or several that all hold, as in {"flops": 0.5, "params": 0.4}.
         epochs: The length of the whole run.
         validation_data: Data of the same kinds, to evaluate on before, after and at each epoch.
-        cost: What the budget counts: "flops", "params", "activations" or "latency".
+        cost: What the budget counts: "flops", "params", "activations", "bit_ops" or "latency".
         score: What measures a channel's use: "gamma", "group_lasso" or "gate". Gates are put in
             where the model has none, and folded away in the cut.
         round_to: Layers that shrink keep a multiple of this many channels.
@@ -87,7 +87,7 @@ def shrink(
     check_count("batch_size", batch_size)
     if steps_per_epoch is not None:
         check_count("steps_per_epoch", steps_per_epoch)
-    keras_adapter.check_model(model)
+    rebuilding.check(model)
     preparing.check_trainable(model)
 
     training = data.for_training(train, batch_size, steps_per_epoch)

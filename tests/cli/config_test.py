@@ -33,6 +33,7 @@ class ConfigTest(parameterized.TestCase):
                 "learning_rate": 0.001,
                 "round_to": 8,
                 "min_width": 1,
+                "trust": False,
                 "cost": "latency",
                 "score": "group_lasso",
                 "l1_fraction": 0.25,

@@ -1,5 +1,3 @@
-import contextlib
-import io
 import pathlib
 
 import keras
@@ -7,18 +5,8 @@ import tensorflow as tf
 from absl.testing import parameterized
 
 import morphtools as mt
-from morphtools.cli import main
 from tests import catalogue, kit
-
-
-def run(*arguments):
-    out = io.StringIO()
-    with contextlib.redirect_stdout(out), contextlib.redirect_stderr(out):
-        try:
-            status = main.main(list(map(str, arguments)))
-        except SystemExit as stop:
-            status = stop.code
-    return status, out.getvalue()
+from tests.cli.running import run
 
 
 class PruneCommandTest(parameterized.TestCase, tf.test.TestCase):

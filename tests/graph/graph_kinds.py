@@ -159,4 +159,5 @@ GRAPH_ONLY_MODELS = {
     "cond": _graph_model(lambda x: tf.cond(tf.random.uniform([]) > 0.5, lambda: x, lambda: -x)),
     "noise": _graph_model(lambda x: tf.nn.dropout(x, 0.5) + tf.random.normal(tf.shape(x))),
     "gate": _gated,
+    "quantizers": _graph_model(lambda x: tf.sign(x) * tf.round(x)),
 }

@@ -9,7 +9,7 @@ import tensorflow as tf
 from morphtools import tpu_util
 from morphtools.channels.mapping import map_channels
 from morphtools.channels.structure import Structure
-from morphtools.costs.products import find_products
+from morphtools.costs.finding import find_products
 from morphtools.errors import MorphtoolsError
 from morphtools.graph.flat import weight_behind
 from morphtools.pruning.parts import Kept, kept_parts, take

@@ -3,11 +3,14 @@
 import codecs
 import pathlib
 import re
-from typing import Any
+from typing import Any, TypeVar
 
+import pydantic
 import yaml
 
-from morphtools.errors import MorphtoolsError
+from morphtools.errors import MorphtoolsError, suggestion
+
+Schema = TypeVar("Schema", bound=pydantic.BaseModel)
 
 
 class _Loader(yaml.BaseLoader):
@@ -42,10 +45,42 @@ def read_settings(path: pathlib.Path) -> dict[str, Any]:
     except yaml.YAMLError as error:
         raise _not_text(path) from error
     except RecursionError as error:
-        raise MorphtoolsError(f"{path} is nested too deeply to be a run config.") from error
+        raise MorphtoolsError(f"{path} is nested too deeply.") from error
     if not isinstance(content, dict):
         raise MorphtoolsError(f"{path} must hold lines of the form `key: value`, and has none.")
     return {key: value for key, value in content.items() if value is not None}
+
+
+def validate(
+    schema: type[Schema], settings: dict[str, Any], path: pathlib.Path, what: str
+) -> Schema:
+    """Checks the settings of the file `path`, and raises an error that lists every wrong key."""
+    try:
+        return schema.model_validate(settings, context={"folder": path.parent})
+    except pydantic.ValidationError as error:
+        problems = "".join(f"\n  {_describe(problem, schema)}" for problem in error.errors())
+        raise MorphtoolsError(f"{path} is not a valid {what}:{problems}") from error
+
+
+def _describe(problem: Any, schema: type[pydantic.BaseModel]) -> str:
+    key = problem["loc"][0]
+    if problem["type"] == "extra_forbidden":
+        return f"{key}: unknown key. {suggestion(key, schema.model_fields)}"
+    if problem["type"] == "missing":
+        return f"{key}: this key is required."
+    if problem["type"] == "value_error":
+        return f"{key}: {problem['ctx']['error']}.".replace("?.", "?")
+    return f"{key}: {problem['msg']}, found {problem['input']!r}."
+
+
+def keyword(value: Any) -> Any:
+    """Reads a word in any letter case."""
+    return value.strip().lower() if isinstance(value, str) else value
+
+
+def listed(value: Any) -> Any:
+    """Reads a single item as a list of one."""
+    return [value] if isinstance(value, str) else value
 
 
 def _read_text(path: pathlib.Path) -> str:

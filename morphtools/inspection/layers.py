@@ -1,0 +1,90 @@
+"""A flat graph seen layer by layer, whatever made it."""
+
+import dataclasses
+import math
+from typing import Any
+
+import tensorflow as tf
+
+from morphtools.graph import adapters, larq, libraries
+from morphtools.graph.flat import PRODUCT_OPS, FlatGraph, Node, Value
+from morphtools.graph.keras_adapter import KerasGraph
+
+
+@dataclasses.dataclass
+class Layer:
+    """What one layer puts out and holds.
+
+    Attributes:
+        outputs: Those of all its calls.
+        weights: For each weight its entries, its bits as stored, and its bits after a quantizer.
+    """
+
+    name: str
+    outputs: list[Value] = dataclasses.field(default_factory=list)
+    weights: list[tuple[int, int, int]] = dataclasses.field(default_factory=list)
+
+    def hold(self, shape: Any, dtype: Any, bits: int | None) -> None:
+        """Adds a weight."""
+        stored = 8 * tf.as_dtype(dtype).size
+        self.weights.append((math.prod(shape), stored, bits or stored))
+
+
+def find(model: Any, graph: FlatGraph) -> dict[str, Layer]:
+    """Returns the layers in the order that they run. A shared weight counts for its first user."""
+    layers: dict[str, Layer] = {}
+
+    def named(name: str) -> Layer:
+        return layers.setdefault(name, Layer(name))
+
+    if isinstance(graph, KerasGraph):
+        for call in graph.calls:
+            named(call.name).outputs += call.outputs
+    else:
+        active = [node for node in graph.nodes if node.is_activation and node.type != "Input"]
+        read = {v.node for node in active for v in node.inputs if v.node.layer == node.layer}
+        left = {v for node in active for v in node.inputs if v.node.layer != node.layer}
+        for node in active:
+            used = [value for value in node.outputs if value in left or value in graph.ends[1]]
+            named(node.layer).outputs += used or (node.outputs[:1] if node not in read else [])
+
+    held = set()
+    for name, layer, weight in _keras_weights(model, graph):
+        if id(variable := libraries.unwrapped(weight)) not in held:
+            held.add(id(variable))
+            named(name).hold(weight.shape, variable.dtype, larq.bits(layer, weight)[0])
+    # A weight belongs to the layer that first computes with it, wherever it is read.
+    users: dict[Node, str] = {}
+    for node in reversed(graph.nodes):
+        for value in node.inputs:
+            users[value.node] = node.layer if node.is_activation else users.get(node, node.layer)
+    reads = {node.weight: users.get(node) for node in reversed(graph.nodes) if node.weight}
+    for weight in graph.weights:
+        if id(weight.variable) not in held:
+            home = named(reads.get(weight) or weight.layer)
+            home.hold(weight.shape, weight.variable.dtype, weight.bits)
+    for node in graph.nodes if not graph.weights else ():
+        # The kernels of a frozen graph.
+        for value in node.inputs[-2:] if node.type in PRODUCT_OPS else ():
+            if value.node.type == "Const":
+                named(node.layer).hold(value.shape, value.tensor.dtype, None)
+    return layers
+
+
+def _keras_weights(model: Any, graph: FlatGraph) -> list[tuple[str, Any, Any]]:
+    """Returns each weight of a Keras model, read or not, with its row's name and its own layer."""
+    if not libraries.is_layer(model):
+        return []
+    if isinstance(graph, KerasGraph):
+        owners = [(c.name, c.layer) for c in graph.calls if libraries.is_layer(c.layer)]
+        names = {
+            id(libraries.unwrapped(w)): n for n, o in owners[::-1] for w in libraries.weights_of(o)
+        }
+    else:
+        names = adapters.layer_names(model)
+    # Innermost first, so that each weight is met with the layer that made it.
+    return [
+        (names.get(id(libraries.unwrapped(weight)), model.name), layer, weight)
+        for layer in reversed(libraries.sublayers(model))
+        for weight in libraries.weights_of(layer)
+    ]

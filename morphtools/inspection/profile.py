@@ -1,0 +1,213 @@
+"""What a model costs, layer by layer."""
+
+import collections
+import dataclasses
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from morphtools import _tables
+from morphtools.channels.mapping import map_channels
+from morphtools.costs.cost import Cost
+from morphtools.costs.finding import find_products
+from morphtools.costs.kinds import COSTS
+from morphtools.costs.products import Product
+from morphtools.graph import adapters
+from morphtools.graph.flat import Shape, Value
+from morphtools.inspection import layers
+from morphtools.options import Options
+
+FORMAT, VERSION = "morphtools.profile", 1
+_TOTALS = ("macs", "flops", "params", "weight_bits", "weight_bytes", "activation_bytes", "latency")
+
+
+@dataclasses.dataclass(frozen=True)
+class LayerProfile:
+    """One layer's part of a `Profile`. What could not be counted is None."""
+
+    name: str
+    output_shapes: tuple[Shape | None, ...]
+    params: int
+    weight_bits: int
+    weight_bytes: int
+    activation_bytes: int | None
+    macs: int | None
+    macs_by_bits: dict[int, int]
+    latency: float | None
+
+
+@dataclasses.dataclass(frozen=True)
+class Profile:
+    """What a model costs. Its `str` is a table. No total includes what could not be counted.
+
+    Attributes:
+        layers: The same figures for each layer, with its output shapes, without the batch axis.
+        uncounted: The layers that multiply in ways that could not be counted.
+        macs: Multiply-accumulates of convolutions and matrix products, for one example.
+        macs_by_bits: Those by the width of their wider operand.
+        params: Entries of all weights, trainable or not.
+        weight_bytes: The memory that the weights take as they are stored.
+        weight_bits: What they need once their quantizers have been applied.
+        activation_bytes: The sum of all layers' outputs, for one example.
+        latency: A roofline's estimate in nanoseconds, for one batch on `hardware`.
+    """
+
+    name: str
+    layers: tuple[LayerProfile, ...]
+    uncounted: tuple[str, ...]
+    macs: int
+    macs_by_bits: dict[int, int]
+    params: int
+    weight_bits: int
+    weight_bytes: int
+    activation_bytes: int
+    latency: float
+    hardware: str
+    batch_size: int
+
+    @property
+    def flops(self) -> int:
+        """Twice the MACs."""
+        return 2 * self.macs
+
+    def to_dict(self) -> dict[str, Any]:
+        """Returns what `morphtools profile --json` prints."""
+        return {"format": FORMAT, "version": VERSION, "flops": self.flops} | dataclasses.asdict(
+            self
+        )
+
+    def __str__(self) -> str:
+        headings = "Output", "Params", "Weight bytes", "Activation bytes", "MACs", "Latency (µs)"
+        table = _tables.table("Layer", *headings)
+        for each in self.layers:
+            table.add_row(each.name, _shapes(each.output_shapes), *_figures(each))
+        table.add_section()
+        table.add_row("Total", "", *_figures(self))
+        widths = ", ".join(f"{macs:,} at {bits}" for bits, macs in self.macs_by_bits.items())
+        return "\n".join(
+            [
+                _tables.text(table),
+                f"MACs by bit width: {widths or 'none'}. Weight bits: {self.weight_bits:,}.",
+                *self._notes(),
+            ]
+        )
+
+    def beside(self, other: "Profile") -> str:
+        """Returns two tables that set another model next to this one: by layer, and in total."""
+        rows = _tables.table(
+            "Layer", *(f"{h} {n}" for h in ("Output", "Params", "MACs") for n in "AB")
+        )
+        sides = [{each.name: each for each in side.layers} for side in (self, other)]
+        for name in sides[0] | sides[1]:
+            cells = [
+                (
+                    _shapes(side[name].output_shapes),
+                    _count(side[name].params),
+                    _count(side[name].macs),
+                )
+                if name in side
+                else ("-", "-", "-")
+                for side in sides
+            ]
+            rows.add_row(name, *(cell for pair in zip(*cells, strict=True) for cell in pair))
+        totals = _tables.table("Total", "A", "B", "B / A")
+        for key in _TOTALS:
+            first, second = getattr(self, key), getattr(other, key)
+            label = "latency (ns)" if key == "latency" else key.replace("_", " ")
+            totals.add_row(
+                label, _count(first), _count(second), f"{second / first:.1%}" if first else ""
+            )
+        notes = dict.fromkeys([*self._notes("A"), *other._notes("B")])
+        return "\n".join([_tables.text(rows), "", _tables.text(totals), *notes])
+
+    def _notes(self, label: str = "the model") -> list[str]:
+        notes = [
+            f"Latency is a roofline for batch {self.batch_size} on {self.hardware}, not a timing."
+        ]
+        if self.uncounted:
+            notes.append(f"Not counted in {label}, and in no total: {', '.join(self.uncounted)}.")
+        return notes
+
+
+def profile(
+    model: Any, input_shape: Any = None, *, hardware: str = "TPUv5e", batch_size: int = 1
+) -> Profile:
+    """Counts what a model costs in inference.
+
+    Args:
+        model: Anything that `load` returns, or that `Regularizer` takes.
+        input_shape: The shape of one example, where the model leaves a size open.
+        hardware: What to estimate the latency for.
+        batch_size: The batch to estimate it for.
+    """
+    options = Options(hardware=hardware, inference_batch=batch_size)
+    graph = adapters.flatten(model, input_shape)
+    channels = map_channels(graph)
+    products, uncounted = find_products(graph, channels)
+    charges = COSTS["latency"].charges(graph, channels, products, options)
+    times: dict[str, float] = collections.defaultdict(float)
+    for charge, time in zip(
+        charges, Cost(charges, len(channels.sizes)).each(channels.sizes), strict=True
+    ):
+        times[charge.node.layer] += float(time)
+    by_layer: dict[str, list[Product]] = collections.defaultdict(list)
+    for product in products:
+        by_layer[product.node.layer].append(product)
+
+    rows = []
+    counted: set[Value] = set(graph.ends[0])
+    for name, layer in layers.find(model, graph).items():
+        # A layer that hands on its input, as dropout does, takes no memory for it.
+        fresh = [value for value in layer.outputs if value not in counted]
+        counted.update(fresh)
+        widths, is_counted = _by_bits(by_layer[name]), name not in uncounted
+        rows.append(
+            LayerProfile(
+                name=name,
+                output_shapes=tuple(value.shape and value.shape[1:] for value in layer.outputs),
+                params=sum(size for size, _, _ in layer.weights),
+                weight_bits=sum(size * bits for size, _, bits in layer.weights),
+                weight_bytes=sum(size * stored // 8 for size, stored, _ in layer.weights),
+                activation_bytes=_bytes(fresh, graph.batch_size),
+                macs=sum(widths.values()) if is_counted else None,
+                macs_by_bits=widths,
+                latency=times[name] if is_counted else None,
+            )
+        )
+    summed = {key: sum(getattr(row, key) or 0 for row in rows) for key in _TOTALS if key != "flops"}
+    widths = _by_bits(products)
+    return Profile(
+        name=graph.name,
+        layers=tuple(rows),
+        uncounted=tuple(uncounted),
+        macs_by_bits=widths,
+        hardware=hardware,
+        batch_size=batch_size,
+        **summed | {"macs": sum(widths.values())},
+    )
+
+
+def _by_bits(products: Iterable[Product]) -> dict[int, int]:
+    totals: dict[int, float] = collections.defaultdict(float)
+    for product in products:
+        totals[product.bits] += product.macs
+    return {bits: round(totals[bits]) for bits in sorted(totals)}
+
+
+def _bytes(values: Sequence[Value], batch_size: int) -> int | None:
+    if not all(value.is_static() for value in values):
+        return None
+    return sum(value.size() * value.tensor.dtype.size for value in values) // batch_size
+
+
+def _count(number: float | None) -> str:
+    return "not counted" if number is None else f"{number:,.0f}"
+
+
+def _figures(part: LayerProfile | Profile) -> list[str]:
+    counts = part.params, part.weight_bytes, part.activation_bytes, part.macs
+    return [*map(_count, counts), "" if part.latency is None else f"{part.latency / 1e3:,.3f}"]
+
+
+def _shapes(shapes: Sequence[Shape | None]) -> str:
+    texts = ["?" if s is None else "x".join(str(n or "?") for n in s) or "scalar" for s in shapes]
+    return ", ".join(texts[:3]) + (", ..." if len(texts) > 3 else "")

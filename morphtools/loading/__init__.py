@@ -1,0 +1,1 @@
+"""Reads saved models of every format."""
