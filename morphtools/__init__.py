@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 from morphtools.errors import BudgetError, MorphtoolsError, RebuildError
 
 if TYPE_CHECKING:
-    from morphtools import extend, tpu_util
+    from morphtools import cloud, extend, tpu_util
     from morphtools.channels.structure import Structure
     from morphtools.graph.gates import Gate, gate
     from morphtools.inspection.check import check
@@ -32,6 +32,7 @@ __all__ = [
     "Structure",
     "add_gates",
     "check",
+    "cloud",
     "explain",
     "extend",
     "gate",
@@ -62,7 +63,7 @@ _HOMES = {
 
 
 def __getattr__(name: str) -> Any:
-    if name in ("extend", "tpu_util"):
+    if name in ("cloud", "extend", "tpu_util"):
         return importlib.import_module(f"morphtools.{name}")
     if name in _HOMES:
         return getattr(importlib.import_module(f"morphtools.{_HOMES[name]}"), name)

@@ -13,28 +13,60 @@ import tensorflow as tf
 
 from morphtools.errors import MorphtoolsError
 
+# A local path, or one that only TensorFlow can reach, such as a bucket's.
+Location = pathlib.Path | str
+
+
+def join(folder: Location, name: str) -> Location:
+    """Returns the path of something in a folder."""
+    return folder / name if isinstance(folder, pathlib.Path) else tf.io.gfile.join(folder, name)
+
+
+def canonical(path: Location) -> str:
+    """Returns the same text for all paths to one file."""
+    return str(path) if "://" in str(path) else os.path.realpath(path)
+
+
+def check_writable(folder: Location) -> None:
+    """Makes a folder, and raises unless a file can be written there."""
+    probe = join(folder, f".writing-{uuid.uuid4().hex}")
+    try:
+        tf.io.gfile.makedirs(folder)
+        with tf.io.gfile.GFile(probe, "wb") as file:
+            file.write(b"")
+        tf.io.gfile.remove(probe)
+    except tf.errors.OpError as error:
+        raise MorphtoolsError(f"Cannot write to the folder {folder}: {error.message}.") from error
+
 
 @contextlib.contextmanager
-def replacing(path: pathlib.Path) -> Iterator[pathlib.Path]:
+def replacing(path: Location) -> Iterator[pathlib.Path]:
     """Yields a local path to write to, which becomes `path` if the block ends without an error."""
-    with tempfile.TemporaryDirectory(prefix=".writing-", dir=path.parent) as folder:
-        draft = pathlib.Path(folder, path.name)
+    with tempfile.TemporaryDirectory() as folder:
+        local = pathlib.Path(folder, os.path.basename(path))
+        yield local
+        with _drafting(path) as draft:
+            tf.io.gfile.copy(local, draft, overwrite=True)
+
+
+@contextlib.contextmanager
+def _drafting(path: str | os.PathLike[str]) -> Iterator[str]:
+    path = os.path.expanduser(path)
+    draft = f"{path}.writing-{uuid.uuid4().hex}"
+    try:
         yield draft
-        draft.replace(path)
+        tf.io.gfile.rename(draft, path, overwrite=True)
+    except tf.errors.OpError as error:
+        raise MorphtoolsError(f"Cannot write {path}: {error.message}") from error
+    finally:
+        with contextlib.suppress(tf.errors.OpError):
+            tf.io.gfile.remove(draft)
 
 
 def write_text(path: str | os.PathLike[str], text: str) -> None:
     """Writes UTF-8 to any path that TensorFlow can reach."""
-    path = os.path.expanduser(path)
-    draft = f"{path}.writing-{uuid.uuid4().hex}"
-    try:
-        with tf.io.gfile.GFile(draft, "wb") as file:
-            file.write(text.encode())
-        tf.io.gfile.rename(draft, path, overwrite=True)
-    except tf.errors.OpError as error:
-        if tf.io.gfile.exists(draft):
-            tf.io.gfile.remove(draft)
-        raise MorphtoolsError(f"Cannot write {path}: {error.message}") from error
+    with _drafting(path) as draft, tf.io.gfile.GFile(draft, "wb") as file:
+        file.write(text.encode())
 
 
 def write_json(path: str | os.PathLike[str], content: Any) -> None:

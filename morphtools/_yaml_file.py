@@ -31,7 +31,7 @@ class _Loader(yaml.BaseLoader):
         return mapping
 
 
-def read_settings(path: pathlib.Path) -> dict[str, Any]:
+def read_settings(path: pathlib.Path | str) -> dict[str, Any]:
     """Returns the file's keys in lower case, with their values. Keys with no value are left out."""
     text = _read_text(path)
     try:
@@ -52,11 +52,12 @@ def read_settings(path: pathlib.Path) -> dict[str, Any]:
 
 
 def validate(
-    schema: type[Schema], settings: dict[str, Any], path: pathlib.Path, what: str
+    schema: type[Schema], settings: dict[str, Any], path: pathlib.Path | str, what: str
 ) -> Schema:
     """Checks the settings of the file `path`, and raises an error that lists every wrong key."""
+    folder = path.parent if isinstance(path, pathlib.Path) else path.rpartition("/")[0]
     try:
-        return schema.model_validate(settings, context={"folder": path.parent})
+        return schema.model_validate(settings, context={"folder": folder})
     except pydantic.ValidationError as error:
         problems = "".join(f"\n  {_describe(problem, schema)}" for problem in error.errors())
         raise MorphtoolsError(f"{path} is not a valid {what}:{problems}") from error
@@ -83,9 +84,19 @@ def listed(value: Any) -> Any:
     return [value] if isinstance(value, str) else value
 
 
-def _read_text(path: pathlib.Path) -> str:
+def _read_remote(path: str) -> bytes:
+    import tensorflow as tf  # Only here, so that a mistake in a local file is named at once.
+
     try:
-        data = path.read_bytes()
+        with tf.io.gfile.GFile(path, "rb") as file:
+            return file.read()
+    except tf.errors.OpError as error:
+        raise MorphtoolsError(f"Cannot read {path}: {error.message}.") from error
+
+
+def _read_text(path: pathlib.Path | str) -> str:
+    try:
+        data = path.read_bytes() if isinstance(path, pathlib.Path) else _read_remote(path)
         is_utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
         text = data.decode("utf-16" if is_utf16 else "utf-8-sig")
     except OSError as error:
@@ -96,5 +107,5 @@ def _read_text(path: pathlib.Path) -> str:
     return re.sub(r"(?m)(^|:)[ \xa0]+", lambda match: match[0].replace("\xa0", " "), text)
 
 
-def _not_text(path: pathlib.Path) -> MorphtoolsError:
+def _not_text(path: pathlib.Path | str) -> MorphtoolsError:
     return MorphtoolsError(f"{path} is not UTF-8 or UTF-16 text. Save it as UTF-8.")

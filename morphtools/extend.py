@@ -75,7 +75,7 @@ def register_cost(name: str, price: Callable[[Product, int, int], float], unit: 
             )
         return found
 
-    _add(kinds.COSTS, "cost", name, kinds.CostKind(unit, kinds.by_product(coefficients)))
+    _add(kinds.COSTS, "cost", name, kinds.summed(unit, kinds.by_product(coefficients)))
 
 
 def register_hardware(name: str, gflops: float, gigabytes_per_second: float) -> None:

@@ -14,8 +14,8 @@ class Options:
     Attributes:
         l1_fraction: For "group_lasso", the share of the score that is the mean magnitude of a
             channel's kernel, and not its root mean square.
-        hardware: For "latency", the name of the hardware.
-        inference_batch: For "latency", the batch size that the model will be run at.
+        hardware: For "latency" and "tpu_cycles", the name of the hardware.
+        inference_batch: For those, the batch size that the model will be run at, on one device.
         keep: Layers, or nested models, whose output channels all stay.
         tie: Lists of equally wide layers that must keep the same channels.
         input_boundary: Layers up to which nothing is counted or pruned.
@@ -47,7 +47,8 @@ class Options:
 
 
 # The options that only one score or cost reads.
-_OWNERS = {"l1_fraction": "group_lasso", "hardware": "latency", "inference_batch": "latency"}
+_TIMED = ("latency", "tpu_cycles")
+_OWNERS = {"l1_fraction": ("group_lasso",), "hardware": _TIMED, "inference_batch": _TIMED}
 
 
 def parse_options(given: dict[str, Any], score: str, *costs: str) -> Options:
@@ -56,10 +57,10 @@ def parse_options(given: dict[str, Any], score: str, *costs: str) -> Options:
     for name in given:
         if name not in names:
             raise MorphtoolsError(f"Unknown argument {name!r}. {suggestion(name, names)}")
-        if _OWNERS.get(name, score) not in (score, *costs):
+        if name in _OWNERS and not any(each in _OWNERS[name] for each in (score, *costs)):
             raise MorphtoolsError(
-                f"{name} applies to {_OWNERS[name]!r} only, and would do nothing with "
-                f"score={score!r} and cost={costs[0]!r}."
+                f"{name} applies to {' and '.join(map(repr, _OWNERS[name]))} only, and would do "
+                f"nothing with score={score!r} and cost={costs[0]!r}."
             )
     return Options(**given)
 

@@ -1,9 +1,13 @@
 """Two logical CPUs, and strategies over them. Import this before TensorFlow runs anything."""
 
 import functools
+import os
 
 import numpy as np
 import tensorflow as tf
+
+# Should anything load libtpu, this keeps it from asking a cloud metadata host.
+os.environ["TPU_SKIP_MDS_QUERY"] = "1"
 
 tf.config.set_logical_device_configuration(
     tf.config.list_physical_devices("CPU")[0], [tf.config.LogicalDeviceConfiguration()] * 2

@@ -18,7 +18,7 @@ class PackageTest(absltest.TestCase):
         names = (
             "BudgetError MorphtoolsError Regularizer Result Structure load prune shrink tpu_util"
         )
-        names += " Gate RebuildError add_gates check explain extend gate profile restore"
+        names += " Gate RebuildError add_gates check cloud explain extend gate profile restore"
         self.assertCountEqual(mt.__all__, names.split())
         for name in mt.__all__:
             self.assertEndsWith(getattr(mt, name).__name__, name)

@@ -17,8 +17,8 @@ def parser() -> argparse.ArgumentParser:
     top.add_argument("--version", action="version", version=f"%(prog)s {morphtools.__version__}")
     commands = top.add_subparsers(required=True, metavar="COMMAND", dest="command")
 
-    def command(name: str, about: str) -> Any:
-        return commands.add_parser(name, help=about, description=about).add_argument
+    def command(name: str, about: str, under: Any = commands) -> Any:
+        return under.add_parser(name, help=about, description=about).add_argument
 
     demo = command(
         "demo",
@@ -67,7 +67,22 @@ def parser() -> argparse.ArgumentParser:
     check("--batch_size", type=int, metavar="N", help="for tpu: the batch on one core")
     check("--train", action="store_true", help="for tpu: check the forward pass of training")
     check("--strict", action="store_true", help="exit with 1 on warnings too")
-    for flag in (profile, check):
+    check("--chip", default="v5e", help="for tpu: what to compile for, or none (default: v5e)")
+
+    about = "Ask after a Cloud TPU, or compile for one."
+    on_tpu = commands.add_parser("tpu", help=about, description=about)
+    actions = on_tpu.add_subparsers(required=True, metavar="ACTION", dest="action")
+    status = command("status", "Say whether a named TPU is healthy, and if not, why.", actions)
+    status("name", metavar="NAME")
+    status("--zone", help="by default that of this Compute Engine machine")
+    status("--project", help="by default that of this Compute Engine machine")
+    status("--wait", type=float, metavar="SECONDS", help="how long to wait for it to be ready")
+    build = command("compile", "Compile a saved model with the TPU compiler, and no TPU.", actions)
+    _model_flags(build)
+    build("--chip", default="v5e", help="v2, v3, v4, v5e, v5p or v6e (default: %(default)s)")
+    build("--batch_size", type=int, default=128, metavar="N", help="on one device (default: 128)")
+    build("--train", action="store_true", help="compile a training step")
+    for flag in (profile, check, status, build):
         flag("--json", action="store_true", help="print JSON")
 
     for flag in (prune, explain, check):
@@ -76,7 +91,7 @@ def parser() -> argparse.ArgumentParser:
             "--cost",
             type=str.lower,
             default="flops",
-            help="flops, params, activations, bit_ops or latency",
+            help="flops, params, activations, bit_ops, latency or tpu_cycles",
         )
         flag("--hardware", help="for the latency cost, such as TPUv5e")
         flag("--inference_batch", type=int, metavar="N", help="for the latency cost")
@@ -84,9 +99,9 @@ def parser() -> argparse.ArgumentParser:
     return top
 
 
-def path(text: str) -> pathlib.Path:
-    """Reads a path, which may start with ~."""
-    return pathlib.Path(text).expanduser()
+def path(text: str) -> pathlib.Path | str:
+    """Reads a path, which may start with ~. A bucket's stays text, since a Path would mangle it."""
+    return text if "://" in text else pathlib.Path(text).expanduser()
 
 
 def _model_flags(flag: Any) -> None:

@@ -3,7 +3,7 @@
 import dataclasses
 import pathlib
 import re
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 import pydantic
 
@@ -27,27 +27,33 @@ class Function:
         return f"{self.module}:{self.name}"
 
 
-def _path(value: Any, info: pydantic.ValidationInfo) -> pathlib.Path:
+def _path(value: Any, info: pydantic.ValidationInfo) -> pathlib.Path | str:
     if not isinstance(value, str | pathlib.Path):
         raise ValueError(f"expected a path, found {value!r}")
-    return _folder(info) / pathlib.Path(value).expanduser()
+    if "://" in str(value):
+        return str(value)  # A Path would mangle a bucket's name.
+    path, folder = pathlib.Path(value).expanduser(), _folder(info)
+    if isinstance(folder, str):
+        return path if path.is_absolute() else f"{folder}/{path}"
+    return folder / path
 
 
-def _source(value: Any, info: pydantic.ValidationInfo) -> Function | pathlib.Path:
+def _source(value: Any, info: pydantic.ValidationInfo) -> Function | pathlib.Path | str:
     match = _FUNCTION.fullmatch(value) if isinstance(value, str) else None
     if match:
-        return Function(match["module"], match["name"], _folder(info))
+        return Function(match["module"], match["name"], pathlib.Path(_folder(info)))
     path = _path(value, info)
-    if not path.exists():
+    if isinstance(path, pathlib.Path) and not path.exists():
         raise ValueError(f"expected a path or module:function, but {path} does not exist")
     return path
 
 
-def _folder(info: pydantic.ValidationInfo) -> pathlib.Path:
+def _folder(info: pydantic.ValidationInfo) -> pathlib.Path | str:
     return info.context["folder"] if info.context else pathlib.Path()
 
 
-Source = Annotated[Function | pathlib.Path, pydantic.PlainValidator(_source)]
+Source = Annotated[Function | pathlib.Path | str, pydantic.PlainValidator(_source)]
+_Precision = Literal["float32", "mixed_bfloat16"]
 Keyword = Annotated[str, pydantic.BeforeValidator(keyword)]
 Names = Annotated[list[str] | None, pydantic.BeforeValidator(listed)]
 Number = Annotated[float, pydantic.BeforeValidator(amounts.number)]
@@ -64,7 +70,7 @@ class RunConfig(pydantic.BaseModel):
     model: Source
     data: Source
     budget: Annotated[float, pydantic.Field(gt=0), pydantic.BeforeValidator(amounts.budget)]
-    out: Annotated[pathlib.Path, pydantic.PlainValidator(_path)]
+    out: Annotated[pathlib.Path | str, pydantic.PlainValidator(_path)]
     epochs: Count = 3
     batch_size: Count = 64
     steps_per_epoch: Count | None = None
@@ -86,6 +92,12 @@ class RunConfig(pydantic.BaseModel):
     rescale: Positive = 1.0
     validation_split: Annotated[Number, pydantic.Field(ge=0, lt=1)] = 0.0
     trust: bool = False
+    tpu: str | None = None
+    zone: str | None = None
+    project: str | None = None
+    devices: Names = None
+    precision: Annotated[_Precision | None, pydantic.BeforeValidator(keyword)] = None
+    steps_per_call: Count = 32
     seed: Annotated[int, pydantic.Field(ge=0, lt=2**31)] = 0
 
     @pydantic.field_validator("version")
@@ -96,11 +108,11 @@ class RunConfig(pydantic.BaseModel):
         return version
 
 
-def read_config(path: pathlib.Path) -> RunConfig:
+def read_config(path: pathlib.Path | str) -> RunConfig:
     """Reads and checks a run config. Paths in it are relative to the file.
 
     Raises:
         MorphtoolsError: Lists every key that is wrong.
     """
-    settings = {"out": f"runs/{path.stem}"} | read_settings(path)
+    settings = {"out": f"runs/{pathlib.Path(path).stem}"} | read_settings(path)
     return validate(RunConfig, settings, path, "run config")

@@ -1,6 +1,6 @@
 """Gets the training and validation data that a run config names."""
 
-import pathlib
+import io
 import zipfile
 from typing import Any
 
@@ -8,6 +8,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
+from morphtools._files import Location, join
 from morphtools.cli import functions
 from morphtools.cli.config import Function, RunConfig
 from morphtools.errors import MorphtoolsError, abridge
@@ -22,7 +23,7 @@ def load_data(config: RunConfig, model: keras.Model) -> tuple[Any, Any]:
         if config.rescale != 1:
             raise MorphtoolsError(f"rescale is for files. Scale the data in {config.data} itself.")
         train, validation = _from_function(config.data)
-    elif config.data.is_dir():
+    elif tf.io.gfile.isdir(config.data):
         return _from_images(config.data, config, model)
     else:
         train, validation = _from_npz(config.data, config, model)
@@ -40,14 +41,20 @@ def _from_function(function: Function) -> tuple[Any, Any]:
     return data, None
 
 
-def _from_npz(path: pathlib.Path, config: RunConfig, model: keras.Model) -> tuple[Any, Any]:
-    if not zipfile.is_zipfile(path):
+def _from_npz(path: Location, config: RunConfig, model: keras.Model) -> tuple[Any, Any]:
+    try:
+        with tf.io.gfile.GFile(path, "rb") as source:
+            content = io.BytesIO(source.read())
+    except tf.errors.OpError as error:
+        raise MorphtoolsError(f"Cannot read {path}: {error.message}.") from error
+    if not zipfile.is_zipfile(content):
         raise MorphtoolsError(
             f"Expected an .npz file, a folder of images or module:function as data, found {path}, "
             "which is no whole .npz file. Write one with numpy.savez."
         )
     try:
-        with np.load(path, allow_pickle=False) as file:
+        content.seek(0)
+        with np.load(content, allow_pickle=False) as file:
             arrays = {name.lower(): file[name] for name in file.files}
     except (ValueError, zipfile.BadZipFile) as error:
         raise MorphtoolsError(f"Cannot read the arrays of {path}: {error}") from error
@@ -118,14 +125,14 @@ def _check_nothing_held_out(validation: Any, config: RunConfig) -> None:
         )
 
 
-def _from_images(folder: pathlib.Path, config: RunConfig, model: keras.Model) -> tuple[Any, Any]:
+def _from_images(folder: Location, config: RunConfig, model: keras.Model) -> tuple[Any, Any]:
     shape = tuple(model.inputs[0].shape[1:])
     if len(model.inputs) > 1 or len(shape) != 3 or None in shape or shape[2] not in _COLOR_MODES:
         raise MorphtoolsError(
             "A folder of images needs a model with one input of shape (height, width, 1, 3 or 4), "
             f"found {[each.shape[1:] for each in model.inputs]}. Give data as module:function."
         )
-    splits = {each.name.lower(): each for each in _subfolders(folder)}
+    splits = {name.lower(): join(folder, name) for name in _subfolders(folder)}
     train, validation = folder, None
     if "train" in splits:
         train = splits["train"]
@@ -137,7 +144,7 @@ def _from_images(folder: pathlib.Path, config: RunConfig, model: keras.Model) ->
             f"{abridge(sorted(set(found) ^ set(classes)))}."
         )
 
-    def read(path: pathlib.Path, **options: Any) -> tf.data.Dataset:
+    def read(path: Location, **options: Any) -> tf.data.Dataset:
         try:
             dataset = keras.utils.image_dataset_from_directory(
                 str(path),
@@ -163,12 +170,13 @@ def _from_images(folder: pathlib.Path, config: RunConfig, model: keras.Model) ->
     )
 
 
-def _subfolders(folder: pathlib.Path) -> list[pathlib.Path]:
-    return sorted(each for each in folder.iterdir() if each.is_dir() and each.name[0] != ".")
+def _subfolders(folder: Location) -> list[str]:
+    names = sorted(each.strip("/") for each in tf.io.gfile.listdir(folder))
+    return [name for name in names if name[0] != "." and tf.io.gfile.isdir(join(folder, name))]
 
 
-def _class_names(folder: pathlib.Path, model: keras.Model) -> list[str]:
-    names = [each.name for each in _subfolders(folder)]
+def _class_names(folder: Location, model: keras.Model) -> list[str]:
+    names = _subfolders(folder)
     expected = max(2, model.outputs[0].shape[-1])
     if len(names) != expected:
         raise MorphtoolsError(

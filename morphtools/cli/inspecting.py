@@ -10,7 +10,7 @@ import morphtools
 PROBLEMS_FOUND = 1
 
 
-def load(arguments: argparse.Namespace, path: pathlib.Path | None = None) -> Any:
+def load(arguments: argparse.Namespace, path: pathlib.Path | str | None = None) -> Any:
     """Loads the command's model, or another with the same flags."""
     return morphtools.load(
         path or arguments.model, signature=arguments.signature, trust=arguments.trust
@@ -53,6 +53,7 @@ def check(arguments: argparse.Namespace) -> int:
         arguments.target,
         batch_size=arguments.batch_size,
         training=arguments.train,
+        chip=None if arguments.chip.lower() == "none" else arguments.chip,
         **analysis_arguments(arguments),
     )
     print(json.dumps(report.to_dict(), indent=2) if arguments.json else report)

@@ -63,5 +63,6 @@ _COMMANDS: dict[str, _Command] = {
     "prune": _from("pruning", "prune"),
     "explain": _from("inspecting", "explain"),
     "profile": _from("inspecting", "profile"),
+    "tpu": _from("tpu", "run"),
     "check": _from("inspecting", "check"),
 }

@@ -7,8 +7,9 @@ import keras
 from morphtools.cli import functions
 from morphtools.cli.config import Function, RunConfig
 from morphtools.errors import MorphtoolsError, look_up
-from morphtools.graph import keras_adapter, keras_layers, libraries
+from morphtools.graph import keras_layers, libraries, rebuilding
 from morphtools.loading.load import load
+from morphtools.training import preparing
 
 
 def load_model(config: RunConfig) -> keras.Model:
@@ -18,7 +19,7 @@ def load_model(config: RunConfig) -> keras.Model:
         if isinstance(config.model, Function)
         else load(config.model, trust=config.trust)
     )
-    keras_adapter.check_model(model)
+    rebuilding.check(model)
     library, compiled = libraries.of(model).LIBRARY, libraries.of(model).compile_arguments(model)
     own = compiled or {"optimizer": "adam"}
     changes: dict[str, Any] = {}
@@ -42,7 +43,7 @@ def load_model(config: RunConfig) -> keras.Model:
         )
     if changes:
         model.compile(**own | changes)
-    return model
+    return model if config.precision is None else preparing.in_precision(model, config.precision)
 
 
 def _by_name(module: Any) -> dict[str, Any]:

@@ -1,8 +1,12 @@
 """Runs `prune`."""
 
 import argparse
+import os
+
+import tensorflow as tf
 
 import morphtools
+from morphtools import _files
 from morphtools.cli import inspecting
 from morphtools.errors import MorphtoolsError, RebuildError
 from morphtools.graph import saving
@@ -53,13 +57,13 @@ def _budget(arguments: argparse.Namespace) -> dict[str, float] | None:
 def _check_outputs(arguments: argparse.Namespace) -> None:
     if arguments.out is None and arguments.save_structure is None:
         raise MorphtoolsError("Say what to write, with --out, --save_structure or both.")
-    if arguments.out is not None and arguments.out.suffix not in saving.SUFFIXES:
+    if arguments.out is not None and not str(arguments.out).endswith(saving.SUFFIXES):
         raise MorphtoolsError(f"--out must end in .keras or .h5, found {arguments.out}.")
-    taken = {each.resolve() for each in (arguments.model, arguments.structure) if each}
+    taken = {_files.canonical(each) for each in (arguments.model, arguments.structure) if each}
     for path in filter(None, (arguments.out, arguments.save_structure)):
-        if path.resolve() in taken:
+        if _files.canonical(path) in taken:
             raise MorphtoolsError(f"{path} is named twice, and would be lost. Choose another name.")
-        taken.add(path.resolve())
-        if path.exists() and not arguments.overwrite:
+        taken.add(_files.canonical(path))
+        if tf.io.gfile.exists(path) and not arguments.overwrite:
             raise MorphtoolsError(f"{path} exists. Choose another name, or pass --overwrite.")
-        path.parent.mkdir(parents=True, exist_ok=True)
+        _files.check_writable(os.path.dirname(path) or ".")

@@ -2,17 +2,18 @@
 
 import dataclasses
 import math
-import pathlib
 import sys
 import tempfile
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import keras
+import tensorflow as tf
 
-from morphtools import _files
+from morphtools import _files, cloud
 from morphtools import demo as demo_parts
-from morphtools.cli.config import RunConfig
+from morphtools._files import Location, join
+from morphtools.cli.config import Function, RunConfig
 from morphtools.cli.data_source import load_data
 from morphtools.cli.model_source import load_model
 from morphtools.costs.kinds import COSTS
@@ -22,37 +23,44 @@ from morphtools.options import Options
 from morphtools.pruning.result import Result
 from morphtools.report import tables
 from morphtools.training import shrink as training
+from morphtools.training.workers import Workers
 
 METRICS_VERSION = 1
 # configs/digits.yaml says the same, and a test holds the two together.
 DEMO_SETTINGS = {"data": "morphtools.demo:digits", "budget": 0.25, "epochs": 30}
 
 _MODEL, _STRUCTURE, _METRICS = _OUTPUTS = ("model.keras", "structure.json", "metrics.json")
-_SEED = "seed.keras"
+_SEED, _CHECKPOINTS = "seed.keras", "checkpoints"
 
 
-def demo(out: pathlib.Path, overwrite: bool) -> None:
+def demo(out: Location, overwrite: bool) -> None:
     """Trains the demo's seed model, saves it, and shrinks that file as `shrink` would."""
-    _claim(out, (_SEED, *_OUTPUTS), overwrite)
-    print("Training a small ResNet on handwritten digits.", file=sys.stderr)
-    keras.utils.set_random_seed(RunConfig.model_fields["seed"].default)
-    save(demo_parts.trained_resnet(), out / _SEED)
+    if not _claim(out, (_SEED, *_OUTPUTS), overwrite):
+        print("Training a small ResNet on handwritten digits.", file=sys.stderr)
+        keras.utils.set_random_seed(RunConfig.model_fields["seed"].default)
+        save(demo_parts.trained_resnet(), join(out, _SEED))
     print(f"Shrinking it to {DEMO_SETTINGS['budget']:.0%} of its FLOPs.", file=sys.stderr)
-    config = RunConfig.model_validate({**DEMO_SETTINGS, "model": out / _SEED, "out": out})
+    config = RunConfig.model_validate({**DEMO_SETTINGS, "model": join(out, _SEED), "out": out})
     shrink(config, overwrite)
 
 
 def shrink(config: RunConfig, overwrite: bool) -> None:
-    """Carries out a run config, writes its three files, and prints what changed."""
-    if isinstance(config.model, pathlib.Path) and (
-        config.model.resolve() == (config.out / _MODEL).resolve()
+    """Carries out a run config, or goes on with it, writes its files, and prints what changed."""
+    out, checkpoints = config.out, join(config.out, _CHECKPOINTS)
+    if not isinstance(config.model, Function) and (
+        _files.canonical(config.model) == _files.canonical(join(out, _MODEL))
     ):
         raise MorphtoolsError(
             f"The result would replace the model {config.model} itself. Choose another `out`."
         )
-    _claim(config.out, _OUTPUTS, overwrite)
+    strategy = cloud.connect(
+        config.tpu, devices=config.devices, zone=config.zone, project=config.project
+    )
+    workers = Workers(strategy)
+    _claim(out, _OUTPUTS, overwrite, workers.is_chief)
     keras.utils.set_random_seed(config.seed)
-    model = load_model(config)
+    with strategy.scope():
+        model = load_model(config)
     # Again, so that the run is the same whether the model was loaded or trained just now.
     keras.utils.set_random_seed(config.seed)
     train, validation = load_data(config, model)
@@ -69,6 +77,8 @@ def shrink(config: RunConfig, overwrite: bool) -> None:
         learning_rate=config.learning_rate,
         batch_size=config.batch_size,
         steps_per_epoch=config.steps_per_epoch,
+        steps_per_call=config.steps_per_call,
+        checkpoint_dir=checkpoints,
         **config.model_dump(
             include={f.name for f in dataclasses.fields(Options)}, exclude_none=True
         ),
@@ -77,16 +87,29 @@ def shrink(config: RunConfig, overwrite: bool) -> None:
     metrics = _metrics(
         model, result, config.cost, "training" if validation is None else "validation"
     )
+    if not workers.is_chief:
+        # Saving reads variables, which all workers must do together.
+        with tempfile.TemporaryDirectory() as folder:
+            save(result.model, join(folder, _MODEL))
+        return
     # The metrics file marks a finished run, so an old one goes first and the new one comes last.
-    (config.out / _METRICS).unlink(missing_ok=True)
-    save(result.model, config.out / _MODEL)
-    result.structure.save(config.out / _STRUCTURE)
-    _files.write_json(config.out / _METRICS, metrics)
+    _remove(join(out, _METRICS))
+    save(result.model, join(out, _MODEL))
+    result.structure.save(join(out, _STRUCTURE))
+    _files.write_json(join(out, _METRICS), metrics)
+    # First the file that names the last checkpoint, so that a part of one is never resumed.
+    _remove(join(checkpoints, "checkpoint"))
+    tf.io.gfile.rmtree(checkpoints)
 
     tables.print_run(metrics, result.structure)
     for frozen in result.frozen:
         print(f"Kept whole: {frozen}.")
-    print(f"Wrote {', '.join(_OUTPUTS)} to {config.out}.")
+    print(f"Wrote {', '.join(_OUTPUTS)} to {out}.")
+
+
+def _remove(path: Location) -> None:
+    if tf.io.gfile.exists(path):
+        tf.io.gfile.remove(path)
 
 
 def _evaluation_data(train: Any, config: RunConfig) -> Any:
@@ -94,19 +117,18 @@ def _evaluation_data(train: Any, config: RunConfig) -> Any:
     return train.take(config.steps_per_epoch) if is_bounded else train
 
 
-def _claim(out: pathlib.Path, names: Sequence[str], overwrite: bool) -> None:
-    """Makes sure, before any training, that the run will be able and allowed to write."""
-    existing = [name for name in names if (out / name).exists()]
-    if existing and not overwrite:
+def _claim(out: Location, names: Sequence[str], overwrite: bool, writes: bool = True) -> bool:
+    """Makes sure that the run will be able and allowed to write, and returns whether it resumes."""
+    resumes = tf.io.gfile.exists(join(join(out, _CHECKPOINTS), "checkpoint"))
+    existing = [name for name in names if tf.io.gfile.exists(join(out, name))]
+    if existing and not overwrite and not resumes:
         raise MorphtoolsError(
             f"{out} already holds {', '.join(existing)}. Choose another folder with --out, or "
             "pass --overwrite."
         )
-    try:
-        out.mkdir(parents=True, exist_ok=True)
-        tempfile.TemporaryFile(dir=out).close()
-    except OSError as error:
-        raise MorphtoolsError(f"Cannot write to the folder {out}: {error.strerror}.") from error
+    if writes:
+        _files.check_writable(out)
+    return resumes
 
 
 def _metrics(model: keras.Model, result: Result, cost: str, evaluated_on: str) -> dict[str, Any]:

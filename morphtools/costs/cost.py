@@ -33,7 +33,7 @@ class Cost:
     """
 
     def __init__(self, charges: Sequence[Charge], groups: int) -> None:
-        self._charges, self._groups = charges, groups
+        self.charges, self._groups = charges, groups
         self.x = _multiplicities([charge.x for charge in charges], groups)
         self.y = _multiplicities([charge.y for charge in charges], groups)
         sides = np.array([charge.sides for charge in charges], float)
@@ -59,7 +59,7 @@ class Cost:
 
     def only(self, nodes: Container[Node]) -> "Cost":
         """Returns the part of the cost that these nodes cause."""
-        return Cost([charge for charge in self._charges if charge.node in nodes], self._groups)
+        return Cost([charge for charge in self.charges if charge.node in nodes], self._groups)
 
     def _sides(self, counts: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         extended = np.append(counts, 1.0)

@@ -170,6 +170,11 @@ def compute_loss(model: keras.Model, *data: Any, training: bool) -> tf.Tensor:
     return model._compute_loss(*data, training=training)
 
 
+def loss_on_host(model: keras.Model, *data: Any) -> tf.Tensor:
+    """Returns the same loss in inference, outside any replica."""
+    return compute_loss(model, *data, training=False)
+
+
 def minimize(optimizer: keras.Optimizer, loss: tf.Tensor, weights: Any, tape: Any) -> None:
     """Takes one step, with the optimizer's loss scaling."""
     with tape:

@@ -4,6 +4,7 @@ The functions are those of `keras_internals`, which describes them.
 """
 
 import contextlib
+import types
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from copy import deepcopy
@@ -14,6 +15,7 @@ import tf_keras
 from tf_keras.protobuf.saved_metadata_pb2 import SavedMetadata as SavedMetadata
 from tf_keras.src.applications import convnext, inception_resnet_v2
 from tf_keras.src.engine.base_layer import AddLoss, AddMetric
+from tf_keras.src.engine.compile_utils import LossesContainer
 from tf_keras.src.engine.functional import Functional
 from tf_keras.src.mixed_precision.autocast_variable import AutoCastVariable
 from tf_keras.src.mixed_precision.autocast_variable import create_autocast_variable as _autocast
@@ -153,6 +155,16 @@ def compile_arguments(model: Any) -> dict[str, Any] | None:
 
 def compute_loss(model: Any, *data: Any, training: bool) -> tf.Tensor:
     return model.compute_loss(*data)
+
+
+def loss_on_host(model: Any, x: Any, y: Any, predictions: Any, sample_weight: Any) -> tf.Tensor:
+    # The model's own container updates metrics, which only a replica may do.
+    arguments = model._get_compile_args()
+    losses = LossesContainer(arguments["loss"], arguments["loss_weights"], model.output_names)
+    losses.build(predictions)
+    losses._loss_metric = types.SimpleNamespace(update_state=lambda *_, **__: None)
+    losses._per_output_metrics = [None] * len(losses._per_output_metrics)
+    return losses(y, predictions, sample_weight, model.losses)
 
 
 def minimize(optimizer: Any, loss: tf.Tensor, weights: Any, tape: Any) -> None:

@@ -39,9 +39,9 @@ class Target(pydantic.BaseModel, extra="forbid"):
     first_blocks: _Patterns = {}
 
 
-def read_target(path: pathlib.Path) -> Target:
+def read_target(path: pathlib.Path | str) -> Target:
     """Reads and checks a target file."""
-    settings = {"name": path.stem} | _yaml_file.read_settings(path)
+    settings = {"name": pathlib.Path(path).stem} | _yaml_file.read_settings(path)
     return _yaml_file.validate(Target, settings, path, "check target")
 
 

@@ -7,7 +7,6 @@ from typing import Any
 
 from morphtools import _tables
 from morphtools.channels.mapping import map_channels
-from morphtools.costs.cost import Cost
 from morphtools.costs.finding import find_products
 from morphtools.costs.kinds import COSTS
 from morphtools.costs.products import Product
@@ -143,11 +142,9 @@ def profile(
     graph = adapters.flatten(model, input_shape)
     channels = map_channels(graph)
     products, uncounted = find_products(graph, channels)
-    charges = COSTS["latency"].charges(graph, channels, products, options)
+    latency = COSTS["latency"].make(graph, channels, products, options)
     times: dict[str, float] = collections.defaultdict(float)
-    for charge, time in zip(
-        charges, Cost(charges, len(channels.sizes)).each(channels.sizes), strict=True
-    ):
+    for charge, time in zip(latency.charges, latency.each(channels.sizes), strict=True):
         times[charge.node.layer] += float(time)
     by_layer: dict[str, list[Product]] = collections.defaultdict(list)
     for product in products:

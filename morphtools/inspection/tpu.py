@@ -11,11 +11,10 @@ from morphtools.channels.channel_map import full_size
 from morphtools.channels.mapping import map_channels
 from morphtools.costs.finding import find_products
 from morphtools.costs.products import makers
+from morphtools.costs.tpu_cycles import LANES, SUBLANES
 from morphtools.graph.flat import CONTRACTION_OPS, FlatGraph
 from morphtools.inspection.report import ERROR, WARNING, Problem
 
-# XLA pads one axis of a tensor to a multiple of the first, and another to one of the second.
-_LANES, _SUBLANES = 128, 8
 # These become the structure of an XLA computation, or its arguments, and need no kernel.
 _STRUCTURE = frozenset(
     {"Enter", "Exit", "LoopCond", "Merge", "NextIteration", "Switch", "VarHandleOp", "VariableV2"}
@@ -130,9 +129,9 @@ def _types(graph: FlatGraph) -> Iterator[Problem]:
 
 
 def _tiles(graph: FlatGraph, batch_size: int | None) -> Iterator[Problem]:
-    if batch_size is not None and _used(batch_size, _SUBLANES) < 0.5:
-        cause = f"A batch of {batch_size} fills {_used(batch_size, _SUBLANES):.0%} of its tiles."
-        yield Problem(WARNING, "", cause, f"Give each core a multiple of {_SUBLANES} examples.")
+    if batch_size is not None and _used(batch_size, SUBLANES) < 0.5:
+        cause = f"A batch of {batch_size} fills {_used(batch_size, SUBLANES):.0%} of its tiles."
+        yield Problem(WARNING, "", cause, f"Give each core a multiple of {SUBLANES} examples.")
     channels = map_channels(graph)
     outputs = {
         g for v in graph.ends[1] for a in channels.values.get(v, {}).values() for g in a.groups
@@ -142,14 +141,14 @@ def _tiles(graph: FlatGraph, batch_size: int | None) -> Iterator[Problem]:
         if product.node.type in CONTRACTION_OPS:
             width *= product.taps
         # XLA takes the better of two layouts: the channels along the lanes, or the batch.
-        across = _used(batch_size or _SUBLANES, _LANES) * _used(width, _SUBLANES)
-        used = max(_used(width, _LANES), across)
+        across = _used(batch_size or SUBLANES, LANES) * _used(width, SUBLANES)
+        used = max(_used(width, LANES), across)
         if used < 0.5 and outputs.isdisjoint(getattr(product.outputs, "groups", ())):
             yield Problem(
                 WARNING,
                 product.node.layer,
                 f"Its {width} channels fill {used:.0%} of their tiles.",
-                f"Use a multiple of {_LANES} channels, or of {_SUBLANES} with a batch of {_LANES}.",
+                f"Use a multiple of {LANES} channels, or of {SUBLANES} with a batch of {LANES}.",
             )
 
 

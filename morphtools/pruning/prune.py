@@ -46,7 +46,8 @@ def prune(
             compiled, so is the result, with the optimizer's state cut to fit.
         budget: An upper bound on the cost: up to 1 a share of the model's cost, above 1 absolute.
             Or several that all hold, as in {"flops": 0.5, "params": 0.4}.
-        cost: What the budget counts: "flops", "params", "activations", "bit_ops" or "latency".
+        cost: What the budget counts: "flops", "params", "activations", "bit_ops", "latency" or
+            "tpu_cycles".
         score: What measures a channel's use: "gamma", "group_lasso" or "gate".
         round_to: Layers that shrink keep a multiple of this many channels.
         min_width: Layers that shrink keep at least this many channels.
@@ -81,7 +82,7 @@ def prune(
     elif budget is None:
         keep = Selector(analysis, scores, round_to, min_width).alive(scores)
     else:
-        selector = Selector(analysis, scores, round_to, min_width)
+        selector = Selector(analysis, scores, round_to, min_width, costs)
         limits = selector.limits(budget)
         keep = selector.fit(scores, np.ones(len(scores), bool), limits)
     rebuilding.check(model, analysis.structure(keep))

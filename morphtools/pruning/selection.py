@@ -8,6 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from morphtools.costs.kinds import COSTS
+from morphtools.costs.tpu_cycles import TpuCycles
 from morphtools.pruning.widths import Widths
 from morphtools.regularizers import budgets
 from morphtools.regularizers.analysis import Analysis
@@ -31,13 +32,22 @@ class _Order(NamedTuple):
 
 
 class Selector:
-    """Picks masks over an analysis's channels, among the counts that `Widths` allows."""
+    """Picks masks over an analysis's channels, among the counts that `Widths` allows.
+
+    `costs` names all that will have a budget, if not the analysis's own alone.
+    """
 
     def __init__(
-        self, analysis: Analysis, scores: np.ndarray, round_to: int = 1, min_width: int = 1
+        self,
+        analysis: Analysis,
+        scores: np.ndarray,
+        round_to: int = 1,
+        min_width: int = 1,
+        costs: Sequence[str] = (),
     ) -> None:
         self._analysis, self._channels = analysis, analysis.channels
-        self._widths = Widths(analysis, scores, round_to, min_width)
+        self._costs = [analysis.cost_named(name) for name in costs or [analysis.cost_name]]
+        self._widths = Widths(analysis, scores, round_to, min_width, self._costs)
         settings = {"round_to": round_to, "min_width": min_width}
         self._condition = " and".join(f" {k}={v}" for k, v in settings.items() if v > 1)
 
@@ -48,7 +58,7 @@ class Selector:
         advice = f"Raise the budget, or free the frozen channels:{analysis.describe_frozen()}"
         limits = []
         for name in budgets.cost_names(budget, analysis.cost_name):
-            cost = analysis.cost if name == analysis.cost_name else analysis.cost_named(name)
+            cost = analysis.cost_named(name)
             full, lowest = cost(self._channels.sizes), cost(self._widths.floors)
             given = budget[name] if isinstance(budget, Mapping) else budget
             target = budgets.absolute(given, full, COSTS[name].unit, lowest, condition, advice)
@@ -58,6 +68,7 @@ class Selector:
     def alive(self, scores: np.ndarray) -> np.ndarray:
         """Keeps the channels that score above the threshold, and as few others as it can."""
         counts = self._widths.round_up(self._analysis.alive_counts(scores), self._channels.sizes)
+        counts = self._without_losses(counts, self._channels.sizes)
         return self._analysis.best(scores, np.ones(len(scores), bool), counts)
 
     def approach(self, scores: np.ndarray, keep: np.ndarray, limits: Sequence[Limit]) -> np.ndarray:
@@ -84,7 +95,28 @@ class Selector:
             rooms = np.array([limit.room(counts) for limit in limits])
             prices *= np.where(rooms > rooms.min() + _TOLERANCE, 0.1 ** (0.7**trial), 1)
         _, counts, order = min(trials, key=lambda each: each[0])
-        return self._analysis.best(scores, keep, self._tighten(counts, start, order, limits))
+        counts = self._without_losses(self._tighten(counts, start, order, limits), start)
+        return self._analysis.best(scores, keep, counts)
+
+    def _without_losses(self, counts: np.ndarray, ceiling: np.ndarray) -> np.ndarray:
+        """Undoes each family's cut that saves nothing, as can happen where a cost has steps."""
+        is_settled = not any(isinstance(cost, TpuCycles) for cost in self._costs)
+        if not is_settled and all(cost(ceiling) <= cost(counts) for cost in self._costs):
+            return ceiling
+        while not is_settled:
+            is_settled = True
+            for family in self._widths.families:
+                for wider in self._wider(counts, family, ceiling):
+                    if all(cost(wider) <= cost(counts) for cost in self._costs):
+                        counts, is_settled = wider, False
+                        break
+        return counts
+
+    def _wider(self, counts: np.ndarray, family: int, ceiling: np.ndarray) -> Iterator[np.ndarray]:
+        """Yields the counts with one family at each of its next allowed levels."""
+        while counts[family] < ceiling[family]:
+            counts = self._moved(counts, family, counts[family] + 1, ceiling)
+            yield counts
 
     def _order(
         self, scores: np.ndarray, keep: np.ndarray, limits: Sequence[Limit], prices: np.ndarray

@@ -1,6 +1,5 @@
 """Rebuilds a Keras model with only the chosen channels. The original is never changed."""
 
-import functools
 from collections.abc import Callable, Container, Mapping, Sequence
 from typing import Any
 
@@ -24,6 +23,7 @@ class Surgery:
         keep: The mask of channels that stay.
         added: By the id of a layer, new layers to put after it.
         dropped: The ids of layers to leave out.
+        policy: A new dtype policy for the stock layers, but for those that give the outputs.
 
     Attributes:
         model: The smaller model, with its weights, not compiled.
@@ -38,10 +38,11 @@ class Surgery:
         keep: np.ndarray,
         added: Mapping[int, Sequence[Any]] | None = None,
         dropped: Container[int] = (),
+        policy: str | None = None,
     ) -> None:
         self.twins: list[tuple[Any, Any]] = []
         self.edits: dict[int, list[Callable[[np.ndarray], np.ndarray]]] = {}
-        self._added, self._dropped = added or {}, dropped
+        self._added, self._dropped, self._policy = added or {}, dropped, policy
         self._graph, self._internals = graph, libraries.of(graph.model)
         self._kept = {id(w.variable): kept for w, kept in kept_parts(channels, keep).items()}
         self._resizer = Resizer(channels, keep, self._shape)
@@ -131,8 +132,13 @@ class Surgery:
         if call is None or (operations.name(layer) and libraries.is_tf_keras(layer)):
             return copying.unchanged(layer)
         is_cut = any(map(self.kept, libraries.weights_of(layer)))
+
+        def changes(config: dict[str, Any]) -> dict[str, Any]:
+            is_inner = "dtype" in config and set(call.outputs).isdisjoint(self._graph.ends[1])
+            policy = {"dtype": self._policy} if self._policy and is_inner else {}
+            return self._resizer.config_changes(call, config) | policy
+
         try:
-            changes = functools.partial(self._resizer.config_changes, call)
             return copying.resized(layer, changes, is_cut)
         except (TypeError, ValueError, NotImplementedError) as error:
             raise copying.cannot_copy(layer, str(error)) from error

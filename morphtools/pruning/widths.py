@@ -2,6 +2,7 @@
 
 import collections
 import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -9,7 +10,9 @@ from scipy import optimize, sparse
 from scipy.sparse import csgraph
 
 from morphtools.channels.channel_map import Axis
+from morphtools.costs.cost import Cost
 from morphtools.costs.products import makers
+from morphtools.costs.tpu_cycles import TpuCycles
 from morphtools.errors import check_count
 from morphtools.regularizers.analysis import Analysis
 
@@ -28,7 +31,8 @@ class Widths:
     """Rounds counts up to ones that can be built.
 
     In these, the groups of a family are equally large, no axis is empty, and each layer that
-    shrinks has a multiple of `round_to` channels, and at least `min_width`.
+    shrinks has a multiple of `round_to` channels, and at least `min_width`. Under a cost that
+    rises in steps, a family that shrinks stops at the good edge of one.
 
     Attributes:
         families: The first group of each family that can shrink.
@@ -36,7 +40,12 @@ class Widths:
     """
 
     def __init__(
-        self, analysis: Analysis, scores: np.ndarray, round_to: int, min_width: int
+        self,
+        analysis: Analysis,
+        scores: np.ndarray,
+        round_to: int,
+        min_width: int,
+        costs: Sequence[Cost] = (),
     ) -> None:
         check_count("round_to", round_to)
         check_count("min_width", min_width)
@@ -49,17 +58,24 @@ class Widths:
         last = {each.node.layer: each for each in makers(analysis.products)}.values()
         outputs = {p.outputs: None for p in last if isinstance(p.outputs, Axis) and not p.hands_on}
         layers = [width for width in map(self._width, outputs) if width.multiplicities]
-        self._steps = np.ones_like(self._sizes)
+        steps = np.ones_like(self._sizes)
         pieced = []
         for layer in layers if round_to > 1 else ():
             if layer.fixed or len(layer.multiplicities) > 1:
                 pieced.append(layer)
                 continue
             ((family, times),) = layer.multiplicities.items()
-            self._steps[family] = math.lcm(
-                self._steps[family], round_to // math.gcd(round_to, times)
-            )
-        self._steps = self._steps[channels.families]
+            steps[family] = math.lcm(steps[family], round_to // math.gcd(round_to, times))
+        # At a group's first channel plus n - 1, the least count from n up that it may keep.
+        self._next = np.concatenate([np.arange(1, size + 1) for size in self._sizes])
+        for family in self.families:
+            size, members = self._sizes[family], channels.families == family
+            allowed = np.union1d(np.arange(steps[family], size, steps[family]), [size])
+            for cost in (each for each in costs if isinstance(each, TpuCycles)):
+                edges = cost.good_counts(self._sizes, members)
+                allowed = np.union1d(allowed[np.searchsorted(allowed, edges, "right") - 1], [size])
+            wanted = np.arange(1, size + 1)
+            self._next[channels.span(family)] = allowed[np.searchsorted(allowed, wanted)]
         self._puzzles = self._find_puzzles(pieced, layers)
 
         self.floors = np.zeros_like(self._sizes)
@@ -76,7 +92,8 @@ class Widths:
     def round_up(self, counts: np.ndarray, ceiling: np.ndarray) -> np.ndarray:
         """Returns the lowest allowed counts from `counts` up to `ceiling`, which is allowed."""
         counts = np.maximum(counts, self.floors)
-        counts = np.minimum(-(-counts // self._steps) * self._steps, ceiling)
+        rounded = self._next[self._channels.bounds[:-1] + counts - 1]
+        counts = np.minimum(np.where(counts > 0, rounded, 0), ceiling)
         for puzzle in self._puzzles:
             counts[puzzle.families] = puzzle.solve(counts, ceiling)
         return counts[self._channels.families]

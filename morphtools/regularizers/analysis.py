@@ -72,6 +72,7 @@ class Analysis(Generic[Graph]):
         self.channels = channels = map_channels(graph)
         self.products, self.uncounted = find_products(graph, channels)
         self.scoring = score_kind.find(graph, channels, self.products, options)
+        self._costs: dict[str, Cost] = {}
         self.cost = self.cost_named(cost)
         self.full_cost = self.cost(channels.sizes)
         self.layers = output_axes(self.products) | {
@@ -116,9 +117,10 @@ class Analysis(Generic[Graph]):
 
     def cost_named(self, name: str) -> Cost:
         """Returns any cost of this model."""
-        kind = look_up("cost", name, COSTS)
-        charges = kind.charges(self.graph, self.channels, self.products, self._options)
-        return Cost(charges, len(self.channels.sizes))
+        if name not in self._costs:
+            kind = look_up("cost", name, COSTS)
+            self._costs[name] = kind.make(self.graph, self.channels, self.products, self._options)
+        return self._costs[name]
 
     def cost_of(self, keep: np.ndarray) -> float:
         """Returns the cost with only the channels of the mask `keep`."""

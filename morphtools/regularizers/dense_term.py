@@ -10,6 +10,7 @@ from scipy import sparse
 
 from morphtools import _handles
 from morphtools.costs.cost import Cost
+from morphtools.costs.tpu_cycles import TpuCycles
 from morphtools.regularizers.analysis import Analysis
 from morphtools.regularizers.dense_scores import ScorePlan, Snapshot
 
@@ -35,11 +36,13 @@ class DenseTerm:
             return self._form.term(Snapshot(self._plan))
 
 
-def dense_form(cost: Cost, plan: ScorePlan) -> "_Quadratic | _Roofline":
+def dense_form(cost: Cost, plan: ScorePlan) -> "_Quadratic | _Roofline | _Stepped":
     """Prepares the constants of a cost, for snapshots of this plan."""
     # Groups that can't be pruned stay at full size, and fold into the lower coefficients.
     fixed = np.array(plan.sizes)
     fixed[plan.order] = 0
+    if isinstance(cost, TpuCycles):
+        return _Stepped(cost, plan.order, fixed)
     kind = _Quadratic if len(cost.coefficients) == 1 else _Roofline
     return kind(cost, plan.order, fixed)
 
@@ -84,26 +87,54 @@ class _Quadratic:
         return tf.reduce_sum(snapshot.score_sums * slopes)
 
 
-class _Roofline:
-    """A cost in which each op pays the larger of two sides."""
+class _ByOp:
+    """Gives each op's two widths, for a cost that is worked out op by op."""
 
     def __init__(self, cost: Cost, order: list[int], fixed: np.ndarray) -> None:
         widths = sparse.csr_array(sparse.vstack([cost.x, cost.y]))
-        self._widths = _Matrix(widths[:, order])
+        self._matrix = _Matrix(widths[:, order])
         self._offsets = (widths @ np.append(fixed, 1)).astype(np.float32)
+
+    def _widths(self, snapshot: Snapshot) -> list[tf.Tensor]:
+        return tf.split(self._matrix.times(snapshot.alive_counts) + self._offsets, 2)
+
+    def _score_sums(self, snapshot: Snapshot) -> list[tf.Tensor]:
+        return tf.split(self._matrix.times(snapshot.score_sums), 2)
+
+
+class _Roofline(_ByOp):
+    """A cost in which each op pays the larger of two sides."""
+
+    def __init__(self, cost: Cost, order: list[int], fixed: np.ndarray) -> None:
+        super().__init__(cost, order, fixed)
         self._coefficients = cost.coefficients.transpose(1, 0, 2).astype(np.float32)
 
     def cost(self, snapshot: Snapshot) -> tf.Tensor:
-        return tf.reduce_sum(tf.reduce_max(self._sides(snapshot)[2], 0))
+        return tf.reduce_sum(tf.reduce_max(self._sides(*self._widths(snapshot)), 0))
 
     def term(self, snapshot: Snapshot) -> tf.Tensor:
-        x, y, sides = self._sides(snapshot)
-        dx, dy = tf.split(self._widths.times(snapshot.score_sums), 2)
+        (x, y), (dx, dy) = self._widths(snapshot), self._score_sums(snapshot)
         xy, by_x, by_y, _ = self._coefficients
         changes = (x * dy + y * dx) * xy + dx * by_x + dy * by_y
-        return tf.reduce_sum(tf.where(tf.greater_equal(*tf.unstack(sides)), *tf.unstack(changes)))
+        is_first = tf.greater_equal(*tf.unstack(self._sides(x, y)))
+        return tf.reduce_sum(tf.where(is_first, *tf.unstack(changes)))
 
-    def _sides(self, snapshot: Snapshot) -> tuple[tf.Tensor, tf.Tensor, tf.Tensor]:
-        x, y = tf.split(self._widths.times(snapshot.alive_counts) + self._offsets, 2)
+    def _sides(self, x: tf.Tensor, y: tf.Tensor) -> tf.Tensor:
         xy, by_x, by_y, constant = self._coefficients
-        return x, y, x * y * xy + x * by_x + y * by_y + constant
+        return x * y * xy + x * by_x + y * by_y + constant
+
+
+class _Stepped(_ByOp):
+    """A cost that rises in steps, whose term follows their average slope."""
+
+    def __init__(self, cost: TpuCycles, order: list[int], fixed: np.ndarray) -> None:
+        super().__init__(cost, order, fixed)
+        self._cost = cost
+
+    def cost(self, snapshot: Snapshot) -> tf.Tensor:
+        return tf.reduce_sum(self._cost.at(*self._widths(snapshot)))
+
+    def term(self, snapshot: Snapshot) -> tf.Tensor:
+        by_x, by_y = self._cost.slopes(*self._widths(snapshot))
+        dx, dy = self._score_sums(snapshot)
+        return tf.reduce_sum(by_x * dx + by_y * dy)

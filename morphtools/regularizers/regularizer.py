@@ -32,7 +32,8 @@ class Regularizer(JsonState):
         model: A Keras 3 or tf_keras model of any kind, a `tf.function`, a callable `tf.Module`,
             or the output tensors of a graph. Its weights are read, never written.
         score: What measures a channel's use: "gamma", "group_lasso" or "gate".
-        cost: What to save: "flops", "params", "activations", "bit_ops" or "latency".
+        cost: What to save: "flops", "params", "activations", "bit_ops", "latency" or
+            "tpu_cycles".
         threshold: A channel is alive while its score is above this. By default 0.01 for "gamma",
             0.001 for "group_lasso" and 0.5 for "gate".
         input_shape: The shape of one example, where the model does not settle it. For several

@@ -32,8 +32,10 @@ def for_training(data: Any, batch_size: int, steps_per_epoch: int | None) -> Tra
     if isinstance(data, tf.data.Dataset):
         dataset = _checked(data, "train")
 
+        endless = _at_one_size(dataset)
+
         def repeated(seed: int, step: int) -> tf.data.Dataset:
-            return dataset.repeat().skip(step if step <= _MOST_SKIPPED else 0).prefetch(1)
+            return endless.skip(step if step <= _MOST_SKIPPED else 0).prefetch(1)
 
         return TrainingData(repeated, steps_per_epoch or _count_batches(dataset))
 
@@ -54,9 +56,39 @@ def for_training(data: Any, batch_size: int, steps_per_epoch: int | None) -> Tra
         gathered = indices.map(
             lambda rows: tf.nest.map_structure(lambda t: tf.gather(t, rows), tensors)
         )
-        return gathered.prefetch(1)
+        options = tf.data.Options()
+        # Each worker makes the same batches, and takes its own part of each.
+        options.experimental_distribute.auto_shard_policy = (
+            tf.data.experimental.AutoShardPolicy.DATA
+        )
+        return gathered.prefetch(1).with_options(options)
 
     return TrainingData(shuffled, steps_per_epoch or per_pass)
+
+
+def _at_one_size(dataset: tf.data.Dataset) -> tf.data.Dataset:
+    """Repeats it, and fills a pass's short last batch from the next, to keep shapes static."""
+    endless = dataset.repeat()
+    specs = tf.nest.flatten(endless.element_spec)
+    if not all(
+        isinstance(s, tf.TensorSpec) and s.shape.rank and s.shape[1:].is_fully_defined()
+        for s in specs
+    ):
+        return endless
+    if all(spec.shape[0] is not None for spec in specs):
+        return endless
+    x, _, _ = first_batch(dataset, "train")
+    return endless.rebatch(len(tf.nest.flatten(x)[0]), drop_remainder=True)
+
+
+def check_split(training: TrainingData, replicas: int) -> None:
+    """Raises unless each replica gets an equal part of a batch."""
+    shape = tf.nest.flatten(training.batches(0, 0).element_spec)[0].shape
+    if shape.rank and shape[0] and shape[0] % replicas:
+        raise MorphtoolsError(
+            f"A batch of {shape[0]} cannot be split evenly over {replicas} replicas. Use a "
+            f"multiple of {replicas}."
+        )
 
 
 def for_validation(data: Any, batch_size: int) -> tf.data.Dataset:

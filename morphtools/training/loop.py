@@ -1,11 +1,12 @@
 """Training and evaluation steps of a compiled model, run through its distribution strategy."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import keras
 import tensorflow as tf
 
+from morphtools import tpu_util
 from morphtools.graph import libraries
 
 
@@ -16,7 +17,7 @@ class Loop:
         model: A compiled model.
         batch: One batch of the data, to size the metrics by.
         penalty: Gives a scalar to minimize along with the loss. It is left out of the logs.
-        after_update: Runs once after each training step, across replicas.
+        after_update: Runs at the end of each training step, across replicas.
     """
 
     def __init__(
@@ -33,9 +34,19 @@ class Loop:
             self._loss = self._internals.LIBRARY.metrics.Mean()
             # A distributed step cannot make variables while it is traced.
             self._internals.build_training_state(model, batch)
-        self.train_step = self._distributed(self._train, after_update)
+        self._after_update = after_update
+        self._penalty_now: tf.Variable | tf.Tensor | None = None
+        self.train_step = self._distributed(self._train)
         self._test_step = self._distributed(self._test)
         self.forward_step = self._distributed(self._forward)
+        # With the count in a tensor, one trace serves every number of steps.
+        self.train_steps = (
+            self._train_steps if model.run_eagerly else tf.function(self._train_steps)
+        )
+
+    def penalty(self) -> float:
+        """Returns the penalty as it was in the last step."""
+        return 0.0 if self._penalty_now is None else float(self._penalty_now.numpy())
 
     def variables(self) -> dict[str, list[tf.Variable]]:
         """Returns everything that a step changes."""
@@ -66,29 +77,46 @@ class Loop:
         self.reset()
         return logs
 
-    def _distributed(
-        self, step: Callable[[Any], None], afterwards: Callable[[], None] | None = None
-    ) -> Callable[[Any], None]:
+    def _distributed(self, step: Callable[[Any], None]) -> Callable[[Any], None]:
         def run_step(batch: Any) -> None:
             self._strategy.run(step, args=(batch,))
-            if afterwards is not None:
-                afterwards()
 
         if self.model.run_eagerly:
             return run_step
-        jit_compile = bool(self.model.jit_compile)
-        return tf.function(
-            run_step, autograph=False, jit_compile=jit_compile, reduce_retracing=True
+        # A TPUStrategy compiles by itself, and XLA cannot span the replicas of any other.
+        is_tpu = "TPU" in type(self._strategy).__name__
+        jit_compile = (
+            self.model.jit_compile and self._strategy.num_replicas_in_sync == 1 and not is_tpu
         )
+        return tf.function(
+            run_step, autograph=False, jit_compile=bool(jit_compile), reduce_retracing=True
+        )
+
+    @tf.autograph.experimental.do_not_convert
+    def _train_steps(self, batches: Iterator[Any], count: tf.Tensor) -> None:
+        """Takes `count` steps in one call from the host."""
+
+        def step(taken: tf.Tensor) -> list[tf.Tensor]:
+            self.train_step(next(batches))
+            return [taken + 1]
+
+        tf.while_loop(lambda taken: taken < count, step, [tf.constant(0)], parallel_iterations=1)
 
     def _train(self, batch: Any) -> None:
         weights, optimizer = self.model.trainable_weights, self.model.optimizer
         with tf.GradientTape() as tape:
             loss = self._measure(batch, training=True)
             if self._penalty is not None:
+                penalty = self._penalty()
+                if not tf.executing_eagerly():
+                    # The host reads it from there, since nothing else comes out of the loop.
+                    penalty = tpu_util.write_to_variable(penalty)
+                self._penalty_now = tpu_util.var_store.get(penalty, penalty)
                 # Gradients are summed over replicas, and each replica computes the whole penalty.
-                loss += tf.cast(tf.nn.scale_regularization_loss(self._penalty()), loss.dtype)
+                loss += tf.cast(tf.nn.scale_regularization_loss(penalty), loss.dtype)
         self._internals.minimize(optimizer, loss, weights, tape)
+        if (after_update := self._after_update) is not None:
+            tf.distribute.get_replica_context().merge_call(lambda _: after_update())
 
     def _test(self, batch: Any) -> None:
         self._measure(batch, training=False)

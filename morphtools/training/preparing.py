@@ -19,6 +19,7 @@ from morphtools.training.loop import Loop
 
 _PEAK_LEARNING_RATE = 0.01
 _WARMUP_SHARE = 0.05
+_ANY_SIZE = 256
 
 
 def check_trainable(model: Any) -> None:
@@ -41,6 +42,17 @@ def working_copy(graph: keras_adapter.KerasGraph, with_gates: bool) -> Surgery:
     if with_gates:
         return gating.gated_copy(graph, channels)
     return Surgery(graph, channels, np.ones(channels.count, bool))
+
+
+def in_precision(model: Any, policy: str) -> Any:
+    """Copies a compiled model, with this dtype policy for all stock layers but the last."""
+    # The sizes that it leaves open have no bearing on a copy that keeps every channel.
+    shapes = [tuple(size or _ANY_SIZE for size in each.shape[1:]) for each in model.inputs]
+    graph = keras_adapter.trace(model, shapes)
+    channels = map_channels(graph)
+    copying = Surgery(graph, channels, np.ones(channels.count, bool), policy=policy)
+    compiling.compile_afresh(copying.model, model, copying.twins)
+    return copying.model
 
 
 def plain_loop(graph: keras_adapter.KerasGraph, batch: Any) -> Loop:
@@ -79,19 +91,10 @@ def loss_scale(model: Any, x: Any, y: Any, sample_weight: Any) -> float:
     def blur(output: tf.Tensor) -> tf.Tensor:
         return tf.broadcast_to(tf.reduce_mean(output, 0), tf.shape(output))
 
-    def measure() -> tf.Tensor:
-        blurred = keras.tree.map_structure(blur, model(x, training=False))
-        return libraries.of(model).compute_loss(model, x, y, blurred, sample_weight, training=False)
-
-    strategy = model.distribute_strategy
     try:
-        with strategy.scope(), data_errors():
-            # tf_keras updates its metrics in compute_loss, which only a replica may do.
-            is_tf_keras = libraries.is_tf_keras(model)
-            losses = (
-                strategy.run(tf.function(measure, autograph=False)) if is_tf_keras else measure()
-            )
-            loss = float(strategy.experimental_local_results(losses)[0])
+        with model.distribute_strategy.scope(), data_errors():
+            blurred = keras.tree.map_structure(blur, model(x, training=False))
+            loss = float(libraries.of(model).loss_on_host(model, x, y, blurred, sample_weight))
             model.reset_metrics()
     except MorphtoolsError:
         raise

@@ -11,8 +11,8 @@ from morphtools.training.loop import Loop
 from morphtools.training.progress import Progress
 from morphtools.training.state import Checkpoints, RunState
 from morphtools.training.steering import Steering
+from morphtools.training.workers import Workers
 
-_SECONDS_BETWEEN_LOOKS = 0.25
 _SECONDS_BETWEEN_SAVES = 600
 
 
@@ -32,51 +32,51 @@ class Run:
         progress: Progress,
         state: RunState,
         checkpoints: Checkpoints,
+        steps_per_call: int,
     ) -> None:
         dataset = training.batches(state.seed, state.step)
         self.batches = iter(strategy.experimental_distribute_dataset(dataset))
         self._steps_per_epoch = training.steps_per_epoch
         self._validation, self._steering, self._progress = validation, steering, progress
         self._state, self._checkpoints = state, checkpoints
+        self._steps_per_call, self._workers = steps_per_call, Workers(strategy)
 
     def train(self, loop: Loop, until: int) -> None:
         """Trains until the whole run has taken `until` steps."""
-        state, next_look, next_save = self._state, 0.0, time.monotonic() + _SECONDS_BETWEEN_SAVES
+        state, next_save = self._state, time.monotonic() + _SECONDS_BETWEEN_SAVES
         while state.step < until:
             if self._steering.is_due(state.step):
-                self._checked_logs(loop)
                 self._steering.run_round(state.step)
-            loop.train_step(self._next_batch())
-            state.step += 1
-            ends_epoch = state.step % self._steps_per_epoch == 0
-            if ends_epoch:
-                self._end_epoch(loop)
-            elif state.step == until or time.monotonic() > min(next_look, next_save):
-                self._progress.update(state.step, self._checked_logs(loop), self._steering.status())
-                next_look = time.monotonic() + _SECONDS_BETWEEN_LOOKS
-            if ends_epoch or time.monotonic() > next_save:
+            left_in_epoch = self._steps_per_epoch - state.step % self._steps_per_epoch
+            due = self._steering.steps_until_due(state.step)
+            count = int(min(self._steps_per_call, left_in_epoch, until - state.step, due))
+            self._take_steps(loop, count)
+            state.step += count
+            # Reading a metric is a collective op, so no worker may skip it by its own clock.
+            logs = self._checked_logs(loop)
+            self._progress.update(state.step, logs, self._steering.status())
+            if count == left_in_epoch:
+                self._end_epoch(loop, logs)
+            if count == left_in_epoch or self._workers.agree([time.monotonic() > next_save])[0]:
                 self._checkpoints.save()
                 next_save = time.monotonic() + _SECONDS_BETWEEN_SAVES
 
-    def _next_batch(self) -> object:
-        batch = next(self.batches, None)
-        if batch is None:
+    def _take_steps(self, loop: Loop, count: int) -> None:
+        try:
+            loop.train_steps(self.batches, tf.constant(count))
+        except (StopIteration, tf.errors.OutOfRangeError) as error:
             raise MorphtoolsError(
-                f"train ran out of data after {self._state.step} steps. It must be possible to "
-                "read it again for each epoch: give from_generator a function that makes a new "
-                "generator."
-            )
-        return batch
+                f"train ran out of data within {self._state.step + count} steps. It must be "
+                "possible to read it again for each epoch: give from_generator a function that "
+                "makes a new generator."
+            ) from error
 
-    def _end_epoch(self, loop: Loop) -> None:
-        logs = self._checked_logs(loop)
-        self._progress.update(self._state.step, logs, self._steering.status())
+    def _end_epoch(self, loop: Loop, logs: dict[str, float]) -> None:
         if self._validation is not None:
             logs |= {f"val_{key}": value for key, value in loop.evaluate(self._validation).items()}
         loop.reset()
-        self._state.history.append(
-            logs | {"cost": self._steering.cost, "strength": self._steering.strength}
-        )
+        steering = {"cost": self._steering.cost, "strength": self._steering.strength}
+        self._state.history.append(logs | steering | {"penalty": loop.penalty()})
 
     def _checked_logs(self, loop: Loop) -> dict[str, float]:
         logs = loop.logs()

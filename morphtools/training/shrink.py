@@ -23,6 +23,7 @@ from morphtools.training.progress import Progress
 from morphtools.training.run import Run
 from morphtools.training.state import Checkpoints, RunState
 from morphtools.training.steering import Steering
+from morphtools.training.workers import Workers
 
 _SHARE_BEFORE_CUT = 0.5
 _STATISTICS_BATCHES = 50
@@ -43,6 +44,7 @@ def shrink(
     learning_rate: float | None = None,
     batch_size: int = 64,
     steps_per_epoch: int | None = None,
+    steps_per_call: int = 32,
     checkpoint_dir: str | os.PathLike[str] | None = None,
     verbose: bool = True,
     **options: Any,
@@ -60,7 +62,8 @@ def shrink(
             Or several that all hold, as in {"flops": 0.5, "params": 0.4}.
         epochs: The length of the whole run.
         validation_data: Data of the same kinds, to evaluate on before, after and at each epoch.
-        cost: What the budget counts: "flops", "params", "activations", "bit_ops" or "latency".
+        cost: What the budget counts: "flops", "params", "activations", "bit_ops", "latency" or
+            "tpu_cycles".
         score: What measures a channel's use: "gamma", "group_lasso" or "gate". Gates are put in
             where the model has none, and folded away in the cut.
         round_to: Layers that shrink keep a multiple of this many channels.
@@ -70,6 +73,7 @@ def shrink(
         learning_rate: The peak rate of that default optimizer, 0.01 unless given.
         batch_size: The batch size for arrays, over all replicas.
         steps_per_epoch: Needed for a dataset that repeats forever.
+        steps_per_call: The most steps that one call from the host runs.
         checkpoint_dir: A folder to save the run to as it goes. The same call resumes from there.
         verbose: Whether to show progress on standard error.
         **options: As for `Regularizer`.
@@ -84,6 +88,7 @@ def shrink(
     costs = budgets.cost_names(budget, cost)
     parsed = parse_options(options, score, *costs)
     check_count("epochs", epochs)
+    check_count("steps_per_call", steps_per_call)
     check_count("batch_size", batch_size)
     if steps_per_epoch is not None:
         check_count("steps_per_epoch", steps_per_epoch)
@@ -91,6 +96,7 @@ def shrink(
     preparing.check_trainable(model)
 
     training = data.for_training(train, batch_size, steps_per_epoch)
+    data.check_split(training, model.distribute_strategy.num_replicas_in_sync)
     batch = data.first_batch(training.batches(0, 0), "train")
     shapes = data.example_shapes(model, batch[0], "train")
     validation = None
@@ -107,7 +113,7 @@ def shrink(
     optimizer = preparing.optimizer_for(model, optimizer, learning_rate, steps)
     compiling.compile_afresh(copy, model, copying.twins, optimizer)
     analysis = Analysis(keras_adapter.trace(copy, shapes), score, costs[0], options=parsed)
-    selector = Selector(analysis, analysis.scores(), round_to, min_width)
+    selector = Selector(analysis, analysis.scores(), round_to, min_width, costs)
     limits = selector.limits(budget)
     scale = preparing.loss_scale(copy, *batch)
     steering = Steering(analysis, selector, limits, steps_before_cut, scale)
@@ -119,8 +125,11 @@ def shrink(
         **{"optimizer": type(optimizer).__name__, "prunable groups": analysis.prunable},
     }
     origin = "" if checkpoint_dir is None else preparing.digest(model)
+    strategy = copy.distribute_strategy
+    workers = Workers(strategy)
+    verbose = verbose and workers.is_chief
     state = RunState(settings, origin, steering)
-    checkpoints = Checkpoints(checkpoint_dir, state)
+    checkpoints = Checkpoints(checkpoint_dir, state, workers)
     gates = [each.variable for each in analysis.graph.weights if each.role == "gate"]
     with Progress(epochs, training.steps_per_epoch, verbose) as progress, preparing.data_errors():
         for frozen in analysis.frozen:
@@ -133,8 +142,9 @@ def shrink(
                 "on from its own. To shrink this model, choose another folder.",
                 stacklevel=2,
             )
-        strategy = copy.distribute_strategy
-        run = Run(strategy, training, validation, steering, progress, state, checkpoints)
+        run = Run(
+            strategy, training, validation, steering, progress, state, checkpoints, steps_per_call
+        )
         if state.cut is None:
             loop = Loop(copy, batch, steering.penalty, steering.fader.step)
             checkpoints.track(loop.variables() | {"fading": [steering.fader.steps_left]})

@@ -7,10 +7,11 @@ from typing import Any
 
 import tensorflow as tf
 
-from morphtools import _state
+from morphtools import _state, _tf_internals
 from morphtools.errors import MorphtoolsError
 from morphtools.training.restoring import restore
 from morphtools.training.steering import Steering
+from morphtools.training.workers import Workers
 
 _KEY = "run/.ATTRIBUTES/py_state"
 _SAVED = ("step", "seed", "history", "metrics_before", "cut", "origin")
@@ -51,18 +52,30 @@ class RunState(_state.JsonState):
 class Checkpoints:
     """Keeps the last two checkpoints of a run in a folder, if there is one."""
 
-    def __init__(self, folder: str | os.PathLike[str] | None, state: RunState) -> None:
+    def __init__(
+        self, folder: str | os.PathLike[str] | None, state: RunState, workers: Workers
+    ) -> None:
         self._folder = None if folder is None else os.path.expanduser(folder)
-        self._state = state
+        self._state, self._workers = state, workers
         self._pending: str | None = None
         self._manager: tf.train.CheckpointManager | None = None
+        self._pairs: list[tuple[tf.Variable, tf.Variable]] = []
 
     def resume(self) -> bool:
         """Reads the run's state from the last checkpoint, and returns whether there is one."""
-        if self._folder is None:
-            return False
+        found = self._folder is not None and self._read_state()
+        step, self._state.seed = self._workers.agree([self._state.step, self._state.seed]).tolist()
+        if step != self._state.step:
+            raise MorphtoolsError(
+                f"The chief resumes from step {step}, and this worker from {self._state.step}. All "
+                f"workers must see the same folder at {self._folder}, such as a bucket."
+            )
+        return found
+
+    def _read_state(self) -> bool:
         try:
-            tf.io.gfile.makedirs(self._folder)
+            if self._workers.is_chief:
+                tf.io.gfile.makedirs(self._folder)
             self._pending = tf.train.latest_checkpoint(self._folder)
             if self._pending is None:
                 return False
@@ -73,7 +86,7 @@ class Checkpoints:
                 f"another folder. TensorFlow says: {str(error).strip().splitlines()[0]}"
             ) from error
         if problems := self._state.differences(saved):
-            advice = "Repeat that run as it was, or choose another folder"
+            advice = "Repeat that run as it was, or delete that folder to start anew"
             raise _state.mismatch(f"The run in {self._folder}", [*problems, advice])
         self._state.set_state(json.loads(saved)["state"])
         return True
@@ -82,19 +95,34 @@ class Checkpoints:
         """Saves these variables from now on, and first restores them, if the run is resuming."""
         if self._folder is None:
             return
-        checkpoint = tf.train.Checkpoint(run=self._state, **variables)
+        # Copies on the host, since all workers must read a variable that only the chief writes.
+        with tf.device("CPU:0"):
+            copies = {name: list(map(_host_copy, part)) for name, part in variables.items()}
+        self._pairs = [
+            pair for name in copies for pair in zip(variables[name], copies[name], strict=True)
+        ]
+        checkpoint = tf.train.Checkpoint(run=self._state, **copies)
         if self._pending is not None:
             restore(checkpoint, self._pending)
             self._pending = None
+            for variable, copy in self._pairs:
+                variable.assign(copy.value())
         self._manager = tf.train.CheckpointManager(checkpoint, self._folder, max_to_keep=2)
 
     def save(self) -> None:
         """Writes a checkpoint, which counts only once it is whole."""
-        if self._manager is not None:
+        for variable, copy in self._pairs:
+            copy.assign(variable.numpy())
+        if self._manager is None or not self._workers.is_chief:
+            return
+        try:
             # The cut comes between two steps, and must not overwrite the checkpoint before it.
-            try:
-                self._manager.save(self._state.step + (self._state.cut is not None))
-            except tf.errors.OpError as error:
-                raise MorphtoolsError(
-                    f"Cannot write a checkpoint to {self._folder}: {error.message}"
-                ) from error
+            self._manager.save(self._state.step + (self._state.cut is not None))
+        except tf.errors.OpError as error:
+            raise MorphtoolsError(
+                f"Cannot write a checkpoint to {self._folder}: {error.message}"
+            ) from error
+
+
+def _host_copy(variable: tf.Variable) -> tf.Variable:
+    return _tf_internals.plain_variable(tf.zeros(variable.shape, variable.dtype), trainable=False)

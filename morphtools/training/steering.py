@@ -13,6 +13,7 @@ from morphtools.regularizers.analysis import Analysis
 from morphtools.regularizers.budgets import Limit
 from morphtools.regularizers.dense_term import DenseTerm
 from morphtools.training.fading import Fader
+from morphtools.training.workers import Workers
 
 # The strength times the model's cost, as a share of the loss's scale.
 _START, _LEAST, _MOST = 0.5, 0.001, 2.0
@@ -52,9 +53,12 @@ class Steering:
         self._interval = max(1, self._ramp_steps // _ROUNDS)
         self._unit = loss_scale / analysis.full_cost
         self._level = _START if any(each.budget < each.full for each in limits) else 0.0
-        self._strength = tf.Variable(self.strength, dtype=tf.float32, trainable=False)
         self._term = DenseTerm(analysis)
-        self.fader = Fader(analysis, fade_steps)
+        strategy = analysis.graph.model.distribute_strategy
+        self._workers = Workers(strategy)
+        with strategy.scope():
+            self._strength = tf.Variable(self.strength, dtype=tf.float32, trainable=False)
+            self.fader = Fader(analysis, fade_steps)
         self.keep = np.ones(analysis.channels.count, bool)
 
     @property
@@ -92,6 +96,12 @@ class Steering:
         is_on_ramp = 0 < step < self._ramp_steps and step % self._interval == 0
         return self._level > 0 and (is_on_ramp or step == self._ramp_steps)
 
+    def steps_until_due(self, step: int) -> float:
+        """Returns how many steps can be taken from this one before a round comes."""
+        if self._level <= 0 or step >= self._ramp_steps:
+            return math.inf
+        return min(self._interval - step % self._interval, self._ramp_steps - step)
+
     def run_round(self, step: int) -> None:
         """Sets the strength, and chooses the channels that start to fade at this step."""
         scores = self._analysis.scores()
@@ -101,6 +111,7 @@ class Steering:
         else:
             self._steer(scores, step)
             self.keep = self._selector.approach(scores, self.keep, self._ramp(step))
+        self.keep = self._workers.agree(self.keep)
         self._strength.assign(self.strength)
         self.fader.fade_all_but(self.keep)
 

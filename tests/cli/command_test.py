@@ -152,7 +152,7 @@ class ShrinkCommandTest(parameterized.TestCase, tf.test.TestCase):
 
     @parameterized.parameters(
         ({"budget": "1%"}, "budget 0.01 .* lowest cost possible is 352 FLOPs"),
-        ({"model": "data.npz"}, "Expected a .keras or .h5 file"),
+        ({"model": "data.npz"}, "holds only weights"),
         ({"model": "absent:build"}, "no module 'absent'"),
         ({"model": "tests.catalogue:chian"}, "Did you mean 'chain'"),
         ({"model": "tests.catalogue:conv"}, "failed with TypeError"),
@@ -172,7 +172,7 @@ class ShrinkCommandTest(parameterized.TestCase, tf.test.TestCase):
     def test_model_file_that_was_cut_short(self):
         path = self.folder / "net.keras"
         path.write_bytes(path.read_bytes()[:500])
-        self.fail_with("could not load .*net.keras")
+        self.fail_with("net.keras is cut short")
 
     def test_npz_with_pickles_or_a_missing_array(self):
         self.save_arrays(x=np.array([{}]), y=LABELS)

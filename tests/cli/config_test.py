@@ -34,6 +34,8 @@ class ConfigTest(parameterized.TestCase):
                 "round_to": 8,
                 "min_width": 1,
                 "trust": False,
+                **dict.fromkeys(["tpu", "zone", "project", "devices", "precision"]),
+                "steps_per_call": 32,
                 "cost": "latency",
                 "score": "group_lasso",
                 "l1_fraction": 0.25,

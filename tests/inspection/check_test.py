@@ -1,5 +1,6 @@
 import json
 import pathlib
+from unittest import mock
 
 import keras
 import numpy as np
@@ -7,6 +8,7 @@ import tensorflow as tf
 from absl.testing import parameterized
 
 import morphtools as mt
+from morphtools.cloud import compiler
 from tests import catalogue, formats, kit
 from tests.cli.running import run
 from tests.kit import conv, head, layers
@@ -61,6 +63,11 @@ def errors(report):
 
 
 class Case(parameterized.TestCase, tf.test.TestCase):
+    def setUp(self):
+        super().setUp()
+        # The compiler takes seconds for each model. tests/cloud has the tests with it.
+        self.enter_context(mock.patch.object(compiler, "is_installed", lambda: False))
+
     def through(self, model, kind):
         return model if kind is None else mt.load(formats.write(model, kind, self.create_tempdir()))
 

@@ -163,14 +163,15 @@ def shrink(folder, model=None, budget=0.4, **options):
 
 @contextlib.contextmanager
 def stopped_after(steps):
-    take, taken = Run._next_batch, iter(range(steps))
+    take, left = Run._take_steps, steps
 
-    def next_batch(run):
-        if next(taken, None) is None:
+    def take_steps(run, loop, count):
+        nonlocal left
+        if (left := left - count) < 0:
             raise KeyboardInterrupt
-        return take(run)
+        take(run, loop, count)
 
-    with mock.patch.object(Run, "_next_batch", next_batch), contextlib.suppress(KeyboardInterrupt):
+    with mock.patch.object(Run, "_take_steps", take_steps), contextlib.suppress(KeyboardInterrupt):
         yield
 
 

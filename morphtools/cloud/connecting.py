@@ -1,0 +1,143 @@
+"""Makes the distribution strategy for a TPU, for several workers, or for local devices."""
+
+import importlib.metadata
+import importlib.util
+import json
+import os
+from collections.abc import Sequence
+from typing import Any
+
+import tensorflow as tf
+
+from morphtools.cloud.health import Node
+from morphtools.errors import MorphtoolsError
+
+_INSTALL = (
+    "pip uninstall -y tensorflow && "
+    "pip install --force-reinstall --no-deps tensorflow-tpu==2.20.0 libtpu==0.0.14"
+)
+
+
+def connect(
+    tpu: str | None = None,
+    *,
+    devices: Sequence[str] | str | None = None,
+    zone: str | None = None,
+    project: str | None = None,
+    credentials: Any = None,
+    discovery_url: str | None = None,
+    timeout: float = 1200,
+) -> tf.distribute.Strategy:
+    """Returns a strategy to build or load the model under. Call it before TensorFlow runs anything.
+
+    With no `tpu` and no `devices`, that is one over the workers of TF_CONFIG if it is set, and
+    otherwise over the GPUs, or the default strategy. What is asked for is never replaced by a CPU.
+
+    Args:
+        tpu: "local" on a TPU VM, or the name or the grpc:// address of a TPU or a pod.
+        devices: Local devices, such as ["GPU:0", "GPU:1"], or a type for all of it, such as "GPU".
+        zone: Of a named TPU, like `project`. By default those of this Compute Engine machine.
+        credentials: Of oauth2client. By default the application's default ones.
+        discovery_url: Where the Cloud TPU API describes itself, if not at Google's address.
+        timeout: The seconds to wait for a named TPU to be ready.
+
+    Raises:
+        MorphtoolsError: Names what is missing, and the remedy.
+    """
+    if tpu is None:
+        if zone or project:
+            raise MorphtoolsError("zone and project belong to a named TPU. Give its name as tpu.")
+        if devices is None and _has_workers():
+            return _workers()
+        return _local_devices(devices)
+    if devices is not None:
+        raise MorphtoolsError("Ask for either a tpu or devices, not both.")
+    if not tpu:
+        raise MorphtoolsError('tpu is empty. Give "local" on a TPU VM, or the name of a TPU.')
+    resolver_class = tf.distribute.cluster_resolver.TPUClusterResolver
+    if tpu.lower() == "local":
+        _check_local_install()
+        return _start(resolver_class("local"), is_remote=False)
+    if tpu.startswith("grpc://"):
+        return _start(resolver_class(tpu), is_remote=True)
+    node = Node(tpu, zone, project, credentials, discovery_url)
+    node.wait(timeout)
+    return _start(resolver_class(**node.arguments()), is_remote=True)
+
+
+def _start(resolver: Any, is_remote: bool) -> tf.distribute.Strategy:
+    try:
+        if is_remote:
+            tf.config.experimental_connect_to_cluster(resolver)
+        tf.tpu.experimental.initialize_tpu_system(resolver)
+        return tf.distribute.TPUStrategy(resolver)
+    except (tf.errors.OpError, RuntimeError, ValueError) as error:
+        raise MorphtoolsError(
+            f"The TPU could not be started: {str(error).strip().splitlines()[0][:300]} Check "
+            "that no other process holds it. From v5e on, set NEXT_PLUGGABLE_DEVICE_USE_C_API=true "
+            "and TF_PLUGGABLE_DEVICE_LIBRARY_PATH to libtpu.so, and for a pod TPU_LOAD_LIBRARY=0."
+        ) from error
+
+
+def _check_local_install() -> None:
+    installed = {name for name in ("tensorflow", "tensorflow-tpu") if _is_installed(name)}
+    if "tensorflow-tpu" not in installed:
+        raise MorphtoolsError(f"This TensorFlow has no TPU kernels. On a TPU VM: {_INSTALL}")
+    if "tensorflow" in installed:
+        raise MorphtoolsError(
+            f"tensorflow is installed beside tensorflow-tpu, and overwrites it. {_INSTALL}"
+        )
+    if importlib.util.find_spec("libtpu") is None and "TPU_LIBRARY_PATH" not in os.environ:
+        raise MorphtoolsError("libtpu is missing: pip install libtpu==0.0.14")
+
+
+def _is_installed(name: str) -> bool:
+    return any(importlib.metadata.distributions(name=name))
+
+
+def _has_workers() -> bool:
+    try:
+        config = json.loads(os.environ.get("TF_CONFIG") or "{}")
+        cluster = config.get("cluster", {})
+        if cluster and config["task"]["index"] >= len(cluster[config["task"]["type"]]):
+            raise ValueError("its task is not in its cluster")
+    except (AttributeError, KeyError, TypeError, ValueError) as error:
+        raise MorphtoolsError(
+            f"TF_CONFIG cannot be read ({error!r}). Expected JSON such as "
+            '{"cluster": {"worker": ["a:1", "b:1"]}, "task": {"type": "worker", "index": 0}}.'
+        ) from error
+    return bool(cluster)
+
+
+def _workers() -> tf.distribute.Strategy:
+    try:
+        return tf.distribute.MultiWorkerMirroredStrategy()
+    except (tf.errors.OpError, RuntimeError, ValueError) as error:
+        raise MorphtoolsError(
+            f"The workers of TF_CONFIG could not be joined: {error} Call connect first, before "
+            "TensorFlow runs anything."
+        ) from error
+
+
+def _local_devices(wanted: Sequence[str] | str | None) -> tf.distribute.Strategy:
+    present = [each.name.removeprefix("/device:") for each in tf.config.list_logical_devices()]
+    if wanted is None:
+        gpus = [name for name in present if name.startswith("GPU:")]
+        return (
+            tf.distribute.MirroredStrategy(gpus) if len(gpus) > 1 else tf.distribute.get_strategy()
+        )
+    chosen = []
+    for given in [wanted] if isinstance(wanted, str) else wanted:
+        name = given.upper().removeprefix("/").removeprefix("DEVICE:")
+        found = [each for each in present if name in (each, each.partition(":")[0])]
+        if not found or name.startswith("TPU"):
+            raise MorphtoolsError(
+                f"There is no device {given!r} to use here. Found {', '.join(present)}. For a TPU, "
+                'ask for tpu="local".'
+            )
+        chosen += found
+    if not chosen:
+        raise MorphtoolsError(f"devices is empty. Expected some of {', '.join(present)}.")
+    if len(set(chosen)) == 1:
+        return tf.distribute.OneDeviceStrategy(chosen[0])
+    return tf.distribute.MirroredStrategy(list(dict.fromkeys(chosen)))

@@ -1,0 +1,210 @@
+"""Asks the Cloud TPU API how a named TPU is, and waits for it."""
+
+import dataclasses
+import datetime
+import os
+import time
+from typing import Any
+
+from morphtools.errors import MorphtoolsError, check_amount
+
+FORMAT, VERSION = "morphtools.tpu_status", 1
+
+_DISCOVERY = "https://tpu.googleapis.com/$discovery/rest?version={apiVersion}"
+_SCOPE = "https://www.googleapis.com/auth/cloud-platform"
+_REQUEST_SECONDS, _FIRST_PAUSE, _LONGEST_PAUSE = 30.0, 1.0, 30.0
+# A TPU lists its symptoms for long after they have passed.
+_RECENT = datetime.timedelta(minutes=10)
+_STOPPED = ("DELETING", "HIDDEN", "HIDING", "STOPPED", "STOPPING", "TERMINATED")
+_ADVICE = {
+    "healthy": "",
+    "preempted": "Create it again, and run the same command: it resumes from its last checkpoint.",
+    "stopped": "Start it with `gcloud compute tpus tpu-vm start`, or create it again.",
+    "out_of_memory": "Lower the batch size. `morphtools tpu compile` says what fits in HBM.",
+    "starting": "Wait for it.",
+    "unhealthy": "Wait for it, or restart it.",
+}
+
+
+@dataclasses.dataclass(frozen=True)
+class Status:
+    """How a TPU is.
+
+    Attributes:
+        condition: "healthy", "starting", "unhealthy", "preempted", "stopped" or "out_of_memory".
+        state: As the API gives it, like `health`.
+        symptoms: The types of those of the last ten minutes.
+    """
+
+    tpu: str
+    condition: str
+    state: str
+    health: str
+    symptoms: tuple[str, ...]
+
+    @property
+    def is_ready(self) -> bool:
+        """Whether a job can start on it, whatever happened to the last one."""
+        return self.state == "READY" and self.health in ("HEALTHY", "HEALTH_UNSPECIFIED")
+
+    def to_dict(self) -> dict[str, Any]:
+        """Returns what `morphtools tpu status --json` prints."""
+        return {"format": FORMAT, "version": VERSION} | dataclasses.asdict(self)
+
+    def __str__(self) -> str:
+        details = ", ".join([self.state, self.health, *self.symptoms])
+        condition = self.condition.replace("_", " ")
+        return f"TPU {self.tpu!r} is {condition} ({details}). {_ADVICE[self.condition]}".strip()
+
+
+class _Passing(MorphtoolsError):
+    """A failure that may be gone at the next try."""
+
+
+class Node:
+    """One named TPU. The zone and project default to those of this Compute Engine machine."""
+
+    def __init__(
+        self,
+        tpu: str,
+        zone: str | None = None,
+        project: str | None = None,
+        credentials: Any = None,
+        discovery_url: str | None = None,
+    ) -> None:
+        try:
+            from cloud_tpu_client import client
+        except ImportError as error:
+            raise MorphtoolsError(
+                'A named TPU needs cloud-tpu-client: pip install "morphtools[tpu]".'
+            ) from error
+        self._name, self._client_class = tpu, client.Client
+        self._credentials = _credentials(credentials)
+        self._url = discovery_url or os.environ.get("TPU_API_DISCOVERY_URL") or _DISCOVERY
+        self._place = {"zone": zone, "project": project}
+
+    def arguments(self, seconds: float = _REQUEST_SECONDS) -> dict[str, Any]:
+        """Returns what a client or a cluster resolver needs, with requests that time out."""
+        import httplib2
+        from googleapiclient import discovery
+
+        # The client's own service would use the deprecated v1 API, and fetch this for each request.
+        http = self._credentials.authorize(httplib2.Http(timeout=seconds))
+        document = self._url.format(api="tpu", apiVersion="v2")
+        response, content = http.request(document)
+        if response.status >= 400:
+            raise discovery.HttpError(response, content, document)
+        service = discovery.build_from_document(content.decode(), http=http)
+        return {
+            "tpu": self._name,
+            "service": service,
+            "credentials": self._credentials,
+            **self._place,
+        }
+
+    def status(self, seconds: float = _REQUEST_SECONDS) -> Status:
+        """Asks once. `seconds` bounds the wait for each reply."""
+        try:
+            client = self._client_class(**self.arguments(seconds))
+            state, health, symptoms = client.state(), client.health(), client.symptoms()
+        except Exception as error:  # The client wraps every failure in a ValueError.
+            raise self._explain(error) from error
+        now = datetime.datetime.now(datetime.timezone.utc)
+        recent = tuple(
+            each["symptomType"] for each in symptoms or () if now - _time(each) < _RECENT
+        )
+        found = Status(
+            self._name, "", state or "STATE_UNSPECIFIED", health or "HEALTH_UNSPECIFIED", recent
+        )
+        return dataclasses.replace(found, condition=_condition(found))
+
+    def wait(self, timeout: float) -> Status:
+        """Asks until the TPU is ready, with growing pauses, for at most `timeout` seconds."""
+        check_amount("timeout", timeout)
+        deadline, pause = time.monotonic() + timeout, _FIRST_PAUSE
+        while True:
+            # One look takes up to five requests: a token, the API's description, three properties.
+            seconds = min(max((deadline - time.monotonic()) / 5, 0.5), _REQUEST_SECONDS)
+            try:
+                found = self.status(seconds)
+                if found.is_ready:
+                    return found
+                if found.condition in ("preempted", "stopped"):
+                    raise MorphtoolsError(str(found))
+                last = str(found)
+            except _Passing as error:
+                last = str(error)
+            if (left := deadline - time.monotonic()) <= 0:
+                raise MorphtoolsError(
+                    f"TPU {self._name!r} was not ready within {timeout:g} s. {last}"
+                )
+            time.sleep(min(pause, left))
+            pause = min(2 * pause, _LONGEST_PAUSE)
+
+    def _explain(self, error: BaseException) -> MorphtoolsError:
+        from oauth2client import client as oauth
+
+        while type(error) is ValueError and error.__context__ is not None:
+            error = error.__context__
+        code = getattr(getattr(error, "resp", None), "status", None)
+        if isinstance(error, oauth.Error) or code in (401, 403):
+            return MorphtoolsError(
+                f"The credentials may not read TPU {self._name!r} ({code or error}). They need the "
+                "role TPU Viewer, in a project where the Cloud TPU API is enabled."
+            )
+        if code is not None and code < 500 and code not in (408, 429):
+            return MorphtoolsError(
+                f"The API knows no TPU {self._name!r} in the zone {self._place['zone']} "
+                f"of the project {self._place['project']} ({code}). Check all three."
+            )
+        hint = (
+            "" if all(self._place.values()) else " Outside Compute Engine, give zone and project."
+        )
+        return _Passing(f"The Cloud TPU API did not answer: {code or repr(error)}.{hint}")
+
+
+def status(
+    tpu: str,
+    *,
+    zone: str | None = None,
+    project: str | None = None,
+    credentials: Any = None,
+    discovery_url: str | None = None,
+) -> Status:
+    """Returns how a named TPU is. The arguments are those of `connect`."""
+    return Node(tpu, zone, project, credentials, discovery_url).status()
+
+
+def _credentials(given: Any) -> Any:
+    from oauth2client import client as oauth
+    from oauth2client.service_account import ServiceAccountCredentials
+
+    if given is not None:
+        return given
+    try:
+        found = oauth.GoogleCredentials.get_application_default()
+    except (oauth.Error, OSError, ValueError) as error:
+        raise MorphtoolsError(
+            "There are no Google Cloud credentials. Run `gcloud auth application-default login`, "
+            f"or set GOOGLE_APPLICATION_CREDENTIALS to a key file. ({str(error)[:120]})"
+        ) from error
+    # Unless it is told, a key's credentials forget where its file says that tokens come from.
+    return found.create_scoped([_SCOPE], found.token_uri) if isinstance(found, ServiceAccountCredentials) else found
+
+
+def _time(symptom: dict[str, str]) -> datetime.datetime:
+    # The API writes nanoseconds, which Python does not read.
+    seconds = symptom.get("createTime", "1970-01-01T00:00:00")[:19]
+    return datetime.datetime.fromisoformat(f"{seconds}+00:00")
+
+
+def _condition(found: Status) -> str:
+    if found.state == "PREEMPTED":
+        return "preempted"
+    if found.state in _STOPPED:
+        return "stopped"
+    if any("OUT_OF_MEMORY" in each for each in found.symptoms):
+        return "out_of_memory"
+    if found.is_ready:
+        return "healthy"
+    return "unhealthy" if found.state in ("READY", "REPAIRING") else "starting"

@@ -1,0 +1,166 @@
+"""The real cloud-tpu-client, against a server on loopback."""
+
+import datetime
+import json
+import os
+import sys
+from unittest import mock
+
+import numpy as np
+import rsa
+import tensorflow as tf
+from absl.testing import parameterized
+from oauth2client import client as oauth
+
+import morphtools as mt
+from morphtools.cloud import connecting, health
+from tests import devices  # noqa: F401
+from tests.cli.running import run
+from tests.cloud import api_server
+
+HEALTHY = {"state": "READY", "health": "HEALTHY"}
+
+
+def symptom(kind, minutes_ago):
+    when = datetime.datetime.now(datetime.timezone.utc) - datetime.timedelta(minutes=minutes_ago)
+    return {
+        "symptoms": [{"symptomType": kind, "createTime": f"{when:%Y-%m-%dT%H:%M:%S}.123456789Z"}]
+    }
+
+
+def place(api):
+    # With all four given, no library asks a metadata host.
+    credentials = oauth.AccessTokenCredentials("token", "test")
+    return {
+        "zone": "z",
+        "project": "p",
+        "credentials": credentials,
+        "discovery_url": api.discovery_url,
+    }
+
+
+class NamedTpuTest(parameterized.TestCase, tf.test.TestCase):
+    def setUp(self):
+        super().setUp()
+        self.enter_context(mock.patch.object(health, "_FIRST_PAUSE", 0.05))
+        self.start = self.enter_context(mock.patch.object(connecting, "_start"))
+        self.enter_context(mock.patch.object(oauth, "NO_GCE_CHECK", "True"))
+        self.enter_context(api_server.only_loopback())
+
+    @parameterized.parameters(
+        (HEALTHY, "healthy"),
+        ({"state": "READY"}, "healthy"),
+        (HEALTHY | symptom("HBM_OUT_OF_MEMORY", 60), "healthy"),
+        (HEALTHY | symptom("HBM_OUT_OF_MEMORY", 1), "out_of_memory"),
+        ({"state": "READY", "health": "TIMEOUT"} | symptom("OUT_OF_MEMORY", 1), "out_of_memory"),
+        ({"state": "READY", "health": "UNHEALTHY_MAINTENANCE"}, "unhealthy"),
+        ({"state": "CREATING"}, "starting"),
+        ({"state": "PREEMPTED"}, "preempted"),
+        ({"state": "STOPPED"}, "stopped"),
+    )
+    def test_status(self, node, condition):
+        with api_server.serving(node) as api:
+            self.assertEqual(mt.cloud.status("n", **place(api)).condition, condition)
+
+    def test_waits_through_errors_with_growing_pauses(self):
+        replies = {"state": "CREATING"}, 503, 429, {"state": "READY", "health": "TIMEOUT"}, HEALTHY
+        with api_server.serving(*replies) as api, mock.patch("time.sleep") as sleep:
+            self.assertIs(mt.cloud.connect("n", **place(api)), self.start.return_value)
+            workers = self.start.call_args.args[0].cluster_spec().job_tasks("worker")
+        self.assertEqual(workers, ["127.0.0.1:8470", "127.0.0.1:8471"])
+        self.assertAllClose(
+            np.ravel([call.args for call in sleep.call_args_list]), [0.05, 0.1, 0.2, 0.4]
+        )
+
+    @parameterized.parameters(
+        ({"state": "PREEMPTED"}, "is preempted.*resumes from its last checkpoint"),
+        ({"state": "STOPPED"}, "is stopped.*tpu-vm start"),
+        (404, "knows no TPU 'n' in the zone z"),
+        (403, "credentials may not read"),
+    )
+    def test_gives_up_at_once_where_waiting_cannot_help(self, reply, message):
+        with api_server.serving(reply) as api, self.assertRaisesRegex(mt.MorphtoolsError, message):
+            mt.cloud.connect("n", **place(api))
+        self.assertLen(api.looks, 1)
+        self.start.assert_not_called()
+
+    @parameterized.parameters(
+        ({"state": "STARTING"}, "is starting"), (3.0, "did not answer.*[Tt]ime")
+    )
+    def test_deadline_holds_for_slow_replies_too(self, reply, last):
+        message = f"not ready within 0.3 s.*{last}"
+        with api_server.serving(reply) as api, self.assertRaisesRegex(mt.MorphtoolsError, message):
+            mt.cloud.connect("n", timeout=0.3, **place(api))
+
+    def test_command_with_a_key_file(self):
+        with api_server.serving({"state": "PREEMPTED"}, HEALTHY) as api:
+            key = {"type": "service_account", "token_uri": f"{api.root}token"}
+            key |= dict.fromkeys(["client_email", "client_id", "private_key_id"], "test")
+            key["private_key"] = rsa.newkeys(512)[1].save_pkcs1().decode()
+            path = self.create_tempfile(content=json.dumps(key)).full_path
+            environment = {
+                "GOOGLE_APPLICATION_CREDENTIALS": path,
+                "TPU_API_DISCOVERY_URL": api.discovery_url,
+            }
+            with mock.patch.dict(os.environ, environment):
+                command = "tpu", "status", "n", "--zone", "z", "--project", "p"
+                (first, text), (second, content) = run(*command), run(*command, "--json")
+        self.assertEqual((first, second), (1, 0), text)
+        self.assertIn("is preempted", text)
+        self.assertEqual(json.loads(content)["condition"], "healthy")
+        self.assertEqual(api.tokens, {"Bearer granted"})
+
+    def test_missing_credentials_and_missing_client(self):
+        with mock.patch.dict(os.environ, GOOGLE_APPLICATION_CREDENTIALS="absent.json"):
+            status, text = run("tpu", "status", "n", "--zone", "z", "--project", "p")
+            self.assertEqual((status, "gcloud auth application-default login" in text), (2, True))
+            with mock.patch.dict(sys.modules, cloud_tpu_client=None):
+                self.assertIn(
+                    "morphtools[tpu]", run("tpu", "status", "n", "--zone", "z", "--project", "p")[1]
+                )
+
+
+class LocalTest(parameterized.TestCase, tf.test.TestCase):
+    @parameterized.parameters(
+        (["tensorflow"], "no TPU kernels.*tensorflow-tpu==2.20.0"),
+        (["tensorflow", "tensorflow-tpu"], "overwrites it"),
+        (["tensorflow-tpu"], "libtpu is missing"),
+    )
+    def test_tpu_vm_with_a_wrong_install(self, installed, message):
+        self.enter_context(mock.patch.object(connecting, "_is_installed", installed.__contains__))
+        self.enter_context(mock.patch.dict(os.environ))
+        os.environ.pop("TPU_LIBRARY_PATH", None)
+        self.enter_context(mock.patch("importlib.util.find_spec", return_value=None))
+        with self.assertRaisesRegex(mt.MorphtoolsError, message):
+            mt.cloud.connect("local")
+
+    def test_no_tpu_is_an_error_and_never_a_cpu(self):
+        self.enter_context(mock.patch.object(connecting, "_check_local_install"))
+        with self.assertRaisesRegex(mt.MorphtoolsError, "could not be started.*PLUGGABLE"):
+            mt.cloud.connect("local")
+
+    def test_devices(self):
+        self.assertIs(mt.cloud.connect(), tf.distribute.get_strategy())
+        self.assertEqual(mt.cloud.connect(devices="cpu").num_replicas_in_sync, 2)
+        self.assertEndsWith(
+            mt.cloud.connect(devices=["/CPU:1"]).extended.worker_devices[0], "CPU:1"
+        )
+
+    @parameterized.parameters(
+        ({"devices": "GPU:7"}, "no device 'GPU:7'"),
+        ({"zone": "z"}, "belong to a named TPU"),
+        ({"tpu": "local", "devices": "CPU"}, "not both"),
+    )
+    def test_bad_arguments(self, arguments, message):
+        with self.assertRaisesRegex(mt.MorphtoolsError, message):
+            mt.cloud.connect(**arguments)
+
+    @parameterized.parameters("{oops", '{"cluster": {"worker": ["127.0.0.1:1"]}}')
+    def test_bad_tf_config(self, text):
+        self.enter_context(mock.patch.dict(os.environ, TF_CONFIG=text))
+        with self.assertRaisesRegex(mt.MorphtoolsError, "TF_CONFIG cannot be read"):
+            mt.cloud.connect()
+
+
+if __name__ == "__main__":
+    tf.test.main()

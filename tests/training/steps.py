@@ -1,0 +1,36 @@
+"""Takes the training step out of a real `shrink` call."""
+
+import contextlib
+from unittest import mock
+
+import numpy as np
+import tensorflow as tf
+
+import morphtools as mt
+from morphtools.training.run import Run
+from tests import kit
+
+
+def before_the_cut(model, cost="flops"):
+    """Returns the loop with its penalty and fader, one batch, and the run that would feed it."""
+    batch = tf.constant(kit.inputs_for(model, 8)), tf.constant(np.ones((8, 5), "float32"))
+    with (
+        mock.patch.object(Run, "train", autospec=True, side_effect=KeyboardInterrupt) as train,
+        contextlib.suppress(KeyboardInterrupt),
+    ):
+        mt.shrink(model, batch, 1.0, cost=cost, verbose=False)
+    run, loop = train.call_args.args
+    return loop, batch, run
+
+
+@contextlib.contextmanager
+def recorded_loops():
+    """Yields a list that fills with a run's loops, from before the cut and after it."""
+    loops, train = [], Run.train
+
+    def record(run, loop, until):
+        loops.append(loop)
+        train(run, loop, until)
+
+    with mock.patch.object(Run, "train", record):
+        yield loops
