@@ -2,14 +2,20 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 OUT ?= runs/demo
+CORE_TESTS := tests/tpu_util_test.py tests/regularizers/regularizer_test.py tests/graph \
+	tests/pruning/prune_test.py tests/training/shrink_test.py tests/training/distributed_test.py::StepTest
 
-.PHONY: demo test bench bench-tpu calibrate sweep lint clean
+.PHONY: demo test test-tpu-tensorflow bench bench-tpu calibrate sweep lint clean
 
 demo: $(VENV)/.demo
 	$(BIN)/morphtools demo --out "$(OUT)" --overwrite
 
 test: $(VENV)/.dev
 	$(BIN)/pytest --numprocesses 2 --dist loadfile
+
+# Cloud TPUs run TensorFlow 2.20.
+test-tpu-tensorflow: $(VENV)-2.20/.core
+	$(VENV)-2.20/bin/pytest --numprocesses 2 --dist loadfile $(CORE_TESTS)
 
 bench: $(VENV)/.dev
 	TF_CPP_MIN_LOG_LEVEL=3 $(BIN)/python -m benchmarks.regularizer_speed
@@ -32,7 +38,7 @@ lint: $(VENV)/.dev
 	$(BIN)/mypy
 
 clean:
-	rm -rf $(VENV) build *.egg-info
+	rm -rf $(VENV) $(VENV)-2.20 build *.egg-info
 
 $(BIN)/pip:
 	$(PYTHON) -m venv $(VENV)
@@ -40,4 +46,9 @@ $(BIN)/pip:
 # One stamp file for each extra, so that pip runs again only when the requirements change.
 $(VENV)/.demo $(VENV)/.dev: $(VENV)/.%: pyproject.toml | $(BIN)/pip
 	$(BIN)/pip install --quiet --disable-pip-version-check --editable ".[$*]"
+	touch $@
+
+$(VENV)-2.20/.core: pyproject.toml
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/pip install --quiet --disable-pip-version-check --editable . "tensorflow==2.20.*" pytest pytest-xdist
 	touch $@

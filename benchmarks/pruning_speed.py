@@ -31,7 +31,7 @@ def main() -> None:
     print(f"Extra memory {extra / 1e6:.0f} MB / weights {weights / 1e6:.0f} MB", end=" = ")
     print(f"{extra / weights:.2f}")
 
-    building, pruning = medians(build, lambda: mt.prune(model, 0.5))
+    building, pruning = medians(build, lambda: mt.prune(model, 0.5), rounds=21)
     print(f"Pruning {pruning:.2f} s / building {building:.2f} s = {pruning / building:.2f}")
 
 

@@ -6,7 +6,7 @@ import os
 import pathlib
 import tempfile
 import uuid
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import tensorflow as tf
@@ -61,6 +61,13 @@ def _drafting(path: str | os.PathLike[str]) -> Iterator[str]:
     finally:
         with contextlib.suppress(tf.errors.OpError):
             tf.io.gfile.remove(draft)
+
+
+def remove_drafts(folder: Location, names: Sequence[str]) -> None:
+    """Removes what a process that was killed while it wrote these files has left."""
+    for name in tf.io.gfile.listdir(folder):
+        if name.startswith(tuple(f"{each}.writing-" for each in names)):
+            tf.io.gfile.remove(join(folder, name))
 
 
 def write_text(path: str | os.PathLike[str], text: str) -> None:

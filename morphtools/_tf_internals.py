@@ -1,5 +1,6 @@
 """Every private TensorFlow name that the core relies on. Each has a test."""
 
+import contextlib
 import functools
 import gc
 import weakref
@@ -66,11 +67,10 @@ def xla_kernels(op_type: str) -> list[Any]:
 
 @functools.cache
 def _xla_kernels() -> dict[str, dict[str, list[Any]]]:
-    # XLA registers its kernels when it first compiles.
-    with tf.init_scope():
-        tf.function(lambda x: -x, jit_compile=True, autograph=False).experimental_get_compiler_ir(
-            tf.constant(1.0)
-        )("hlo")
+    # XLA registers its kernels when it first compiles. The TPU wheel does so, and then fails.
+    negate = tf.function(lambda x: -x, jit_compile=True, autograph=False)
+    with tf.init_scope(), contextlib.suppress(ValueError):
+        negate.experimental_get_compiler_ir(tf.constant(1.0))("hlo")
     found: dict[str, dict[str, list[Any]]] = {}
     for kernel in kernels.get_all_registered_kernels().kernel:
         found.setdefault(kernel.device_type, {}).setdefault(kernel.op, []).append(kernel)

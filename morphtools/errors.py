@@ -47,6 +47,13 @@ def suggestion(word: object, choices: Iterable[str]) -> str:
     return f"Expected one of: {abridge(choices, 20)}."
 
 
+def cause_of(error: BaseException) -> str:
+    """Returns the line of a TensorFlow error that says what went wrong."""
+    # It is the last one before the failed op's name, after pages of stack.
+    lines = str(error).partition("[[")[0].partition("Registered devices")[0].strip().splitlines()
+    return lines[-1].strip()[:300] if lines else type(error).__name__
+
+
 def abridge(names: Iterable[str], most: int = 3) -> str:
     """Joins names with commas, and counts those past the first `most`."""
     names = list(names)

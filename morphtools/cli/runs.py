@@ -100,6 +100,7 @@ def shrink(config: RunConfig, overwrite: bool) -> None:
     # First the file that names the last checkpoint, so that a part of one is never resumed.
     _remove(join(checkpoints, "checkpoint"))
     tf.io.gfile.rmtree(checkpoints)
+    _files.remove_drafts(out, _OUTPUTS)
 
     tables.print_run(metrics, result.structure)
     for frozen in result.frozen:

@@ -32,17 +32,17 @@ def compile_model(
     """
     chip = chip_name(chip)
     check_count("batch_size", batch_size)
-    function, specs = step_of(model, batch_size, train, input_shape)
+    function, *specs = step_of(model, batch_size, train, input_shape)
     try:
         with compiler.running() as compile_for:
-            return compile_for(chip, function, specs)
+            return compile_for(chip, function, *specs)
     finally:
         if libraries.is_layer(model):
             libraries.of(model).forget_losses(model)
 
 
-def step_of(model: Any, batch_size: int, train: bool, input_shape: Any) -> tuple[Any, Any]:
-    """Returns the function to compile, and the specs of its one argument."""
+def step_of(model: Any, batch_size: int, train: bool, input_shape: Any) -> tuple[Any, ...]:
+    """Returns the function to compile, and then the spec of each of its arguments."""
     graph = adapters.flatten(model, input_shape)
     if graph.batch_size not in (1, batch_size):
         raise MorphtoolsError(
@@ -56,14 +56,15 @@ def step_of(model: Any, batch_size: int, train: bool, input_shape: Any) -> tuple
     )
     is_keras = libraries.is_layer(model)
 
-    def forward(inputs: Any) -> Any:
+    def forward(*flat: tf.Tensor) -> Any:
         if not is_keras:
-            return model(*inputs)
+            return model(*flat)
+        inputs = keras.tree.pack_sequence_as(specs, flat)
         is_one = isinstance(inputs, list) and len(inputs) == 1
         return model(inputs[0] if is_one else inputs, training=train)
 
     if not train:
-        return tf.function(forward, jit_compile=True, autograph=False), specs
+        return (tf.function(forward, jit_compile=True, autograph=False), *keras.tree.flatten(specs))
 
     weights = (
         list(model.trainable_weights)
@@ -78,12 +79,12 @@ def step_of(model: Any, batch_size: int, train: bool, input_shape: Any) -> tuple
     optimizer = internals.fresh_optimizer(own) if own else internals.LIBRARY.optimizers.Adam()
     internals.build_optimizer(optimizer, weights)
 
-    def step(inputs: Any) -> tf.Tensor:
+    def step(*flat: tf.Tensor) -> tf.Tensor:
         with tf.GradientTape() as tape:
-            outputs = [y for y in keras.tree.flatten(forward(inputs)) if y.dtype.is_floating]
+            outputs = [y for y in keras.tree.flatten(forward(*flat)) if y.dtype.is_floating]
             parts = [*map(tf.square, outputs), *(model.losses if is_keras else ())]
             loss = sum(tf.reduce_mean(tf.cast(each, tf.float32)) for each in parts)
         internals.minimize(optimizer, loss, weights, tape)
         return loss
 
-    return tf.function(step, jit_compile=True, autograph=False), specs
+    return (tf.function(step, jit_compile=True, autograph=False), *keras.tree.flatten(specs))

@@ -10,7 +10,7 @@ from typing import Any
 import tensorflow as tf
 
 from morphtools.cloud.health import Node
-from morphtools.errors import MorphtoolsError
+from morphtools.errors import MorphtoolsError, cause_of
 
 _INSTALL = (
     "pip uninstall -y tensorflow && "
@@ -73,9 +73,9 @@ def _start(resolver: Any, is_remote: bool) -> tf.distribute.Strategy:
         return tf.distribute.TPUStrategy(resolver)
     except (tf.errors.OpError, RuntimeError, ValueError) as error:
         raise MorphtoolsError(
-            f"The TPU could not be started: {str(error).strip().splitlines()[0][:300]} Check "
-            "that no other process holds it. From v5e on, set NEXT_PLUGGABLE_DEVICE_USE_C_API=true "
-            "and TF_PLUGGABLE_DEVICE_LIBRARY_PATH to libtpu.so, and for a pod TPU_LOAD_LIBRARY=0."
+            f"The TPU could not be started ({cause_of(error)}). Check that no other process holds "
+            "it. From v5e on, set NEXT_PLUGGABLE_DEVICE_USE_C_API=true and "
+            "TF_PLUGGABLE_DEVICE_LIBRARY_PATH to libtpu.so, and for a pod TPU_LOAD_LIBRARY=0."
         ) from error
 
 

@@ -189,7 +189,11 @@ def _credentials(given: Any) -> Any:
             f"or set GOOGLE_APPLICATION_CREDENTIALS to a key file. ({str(error)[:120]})"
         ) from error
     # Unless it is told, a key's credentials forget where its file says that tokens come from.
-    return found.create_scoped([_SCOPE], found.token_uri) if isinstance(found, ServiceAccountCredentials) else found
+    return (
+        found.create_scoped([_SCOPE], found.token_uri)
+        if isinstance(found, ServiceAccountCredentials)
+        else found
+    )
 
 
 def _time(symptom: dict[str, str]) -> datetime.datetime:

@@ -177,9 +177,11 @@ def build_training_state(model: Any, batch: Any) -> None:
         model.compute_loss(x, y, predictions, sample_weight)
         model.compute_metrics(x, y, predictions, sample_weight)
 
+    def step() -> None:
+        model.distribute_strategy.run(measure, batch)
+
     # Tracing makes the variables, and runs nothing.
-    step = tf.function(lambda: model.distribute_strategy.run(measure, batch), autograph=False)
-    step.get_concrete_function()
+    tf.function(step, autograph=False).get_concrete_function()
 
 
 def forget_losses(model: Any) -> None:

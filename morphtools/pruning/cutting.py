@@ -9,6 +9,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
+from morphtools.errors import cause_of
 from morphtools.graph import libraries, replaying
 from morphtools.graph.keras_adapter import KerasGraph
 from morphtools.pruning.constants import Constants
@@ -77,7 +78,7 @@ def _outputs(model: Any, inputs: Any, **watching: Any) -> list[np.ndarray]:
     except tf.errors.OpError as error:
         warnings.warn(
             f"Model {model.name!r} does not run on this device with made-up inputs, so how far the "
-            f"cut moved its outputs is unknown: {error.message.strip().splitlines()[-1][:200]}",
+            f"cut moved its outputs is unknown: {cause_of(error)}",
             stacklevel=4,
         )
         return []

@@ -57,6 +57,22 @@ class Loop:
         }
         return {name: list(map(libraries.unwrapped, part)) for name, part in parts.items()}
 
+    def average_replicas(self) -> None:
+        """Gives all replicas the mean of the statistics that Keras 3 lets each keep alone."""
+        variables = map(libraries.unwrapped, self.model.non_trainable_weights)
+        statistics = [
+            each for each in variables if isinstance(each, tf.Variable) and each.dtype.is_floating
+        ]
+        if self._strategy.num_replicas_in_sync == 1 or not statistics:
+            return
+
+        def means() -> list[tf.Tensor]:
+            values = self._strategy.run(lambda: [each.read_value() for each in statistics])
+            return [self._strategy.reduce("MEAN", each, axis=None) for each in values]
+
+        for variable, mean in zip(statistics, tf.function(means, autograph=False)(), strict=True):
+            variable.assign(mean)
+
     def logs(self) -> dict[str, float]:
         """Returns the loss and the metrics, as means since the last reset."""
         results = {**self.model.get_metrics_result(), "loss": self._loss.result()}

@@ -11,7 +11,7 @@ import numpy as np
 import tensorflow as tf
 
 from morphtools.channels.mapping import map_channels
-from morphtools.errors import MorphtoolsError, check_amount
+from morphtools.errors import MorphtoolsError, cause_of, check_amount
 from morphtools.graph import keras_adapter, libraries
 from morphtools.pruning import compiling, gating
 from morphtools.pruning.surgery import Surgery
@@ -115,10 +115,8 @@ def data_errors() -> Iterator[None]:
     try:
         yield
     except (tf.errors.InvalidArgumentError, tf.errors.NotFoundError) as error:
-        # The cause is the last line before the failed op's name, after pages of stack.
-        cause = error.message.partition("[[")[0].strip().splitlines()[-1]
         raise MorphtoolsError(
-            f"The data could not be read, or does not fit the model: {cause.strip()[:300]}"
+            f"The data could not be read, or does not fit the model: {cause_of(error)}"
         ) from error
 
 

@@ -171,6 +171,7 @@ def shrink(
         run.train(loop, until=steps)
 
         statistics.refresh(loop, run.batches, min(_STATISTICS_BATCHES, training.steps_per_epoch))
+        loop.average_replicas()
         metrics_after = {} if validation is None else loop.evaluate(validation)
     # The run's schedule has decayed to zero, and would make any further training do nothing.
     finals = {id(middle): final for middle, final in surgery.twins}

@@ -142,7 +142,7 @@ class ShrinkCommandTest(parameterized.TestCase, tf.test.TestCase):
             status, output = self.command("--overwrite", epochs=1)
         self.assertEqual(status, 2)
         self.assertIn("No space left", output)
-        self.assertEqual([path.read_text() for path in self.out.iterdir()], ["earlier"])
+        self.assertEqual([path.read_text() for path in self.out.glob("*.*")], ["earlier"])
 
     def test_never_replaces_the_model_that_it_was_given(self):
         (self.folder / "net.keras").rename(self.folder / "model.keras")

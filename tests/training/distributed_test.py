@@ -63,7 +63,7 @@ class StepTest(parameterized.TestCase, tf.test.TestCase):
             many = shrink()
         self.assertEqual(many.structure.kept, one_by_one.structure.kept)
         self.assertAllClose(many.model.get_weights(), one_by_one.model.get_weights())
-        traces = [(each.train_steps, each.train_step) for each in loops]
+        traces = [(each.train_steps, each.train_step) for each, _ in loops]
         self.assertEqual(
             [f.experimental_get_tracing_count() for pair in traces for f in pair], [1] * 4
         )
@@ -131,7 +131,7 @@ class JobTest(tf.test.TestCase):
         self.assertAllClose(
             *(mt.load(each / "model.keras").get_weights() for each in (resumed, unbroken))
         )
-        self.assertFalse((resumed / "checkpoints").exists())
+        self.assertCountEqual(os.listdir(resumed), os.listdir(unbroken))
         self.assertIn("already holds", run("shrink", self.config)[1])
 
     def test_two_workers_end_with_one_model_and_only_the_chief_writes(self):
@@ -158,7 +158,7 @@ class JobTest(tf.test.TestCase):
         self.assertEqual(read_config(path).out, "gs://your-bucket/shrunk")
         # TensorFlow's file system in memory stands in for the bucket, and a CPU for the TPU.
         model = kit.keras_model((4, 4, 3))(
-            lambda x: kit.head(kit.conv(kit.conv(x, 256, "a"), 256))
+            lambda x: kit.head(kit.conv(kit.conv(x, 384, "a"), 384))
         )()
         model.compile("sgd", keras.losses.SparseCategoricalCrossentropy(from_logits=True))
         model.save(self.folder / "model.keras")

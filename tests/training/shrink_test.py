@@ -18,6 +18,7 @@ from morphtools.training import statistics
 from morphtools.training.loop import Loop
 from morphtools.training.steering import Steering
 from tests import catalogue, devices, kit
+from tests.training import steps
 
 _RNG = np.random.default_rng(0)
 X = _RNG.normal(size=(512, 6)).astype("float32")
@@ -109,13 +110,10 @@ class ShrinkTest(parameterized.TestCase, tf.test.TestCase):
 
     def test_datasets_of_unknown_and_endless_length(self):
         batches = tf.data.Dataset.from_tensor_slices((X[:100], Y[:100])).batch(32)
-        with mock.patch.object(
-            Steering, "is_due", autospec=True, side_effect=Steering.is_due
-        ) as due:
+        with steps.recorded_loops() as loops:
             shrink(perceptron(), batches.filter(lambda x, y: True), epochs=2)
-            self.assertEqual(due.call_count, 2 * 4)
             shrink(perceptron(), batches.repeat(), epochs=2, steps_per_epoch=3)
-            self.assertEqual(due.call_count, 2 * 4 + 2 * 3)
+        self.assertEqual([taken for _, taken in loops], [4, 2 * 4, 3, 2 * 3])
 
     def test_given_optimizer_is_used_and_left_alone(self):
         model, optimizer = perceptron(), keras.optimizers.SGD(0.0)

@@ -25,12 +25,12 @@ def before_the_cut(model, cost="flops"):
 
 @contextlib.contextmanager
 def recorded_loops():
-    """Yields a list that fills with a run's loops, from before the cut and after it."""
+    """Yields a list that fills with each loop of a run, and its optimizer's steps at its end."""
     loops, train = [], Run.train
 
     def record(run, loop, until):
-        loops.append(loop)
         train(run, loop, until)
+        loops.append((loop, int(loop.model.optimizer.iterations.numpy())))
 
     with mock.patch.object(Run, "train", record):
         yield loops
