@@ -36,4 +36,8 @@ def tracing_tpu_strategy():
     """A real TPUStrategy with its variables on the CPUs. It can trace a step, not run it."""
     strategy = tf.distribute.TPUStrategy(_TwoCoreResolver("local"))
     strategy.extended._tpu_devices = np.array([[cpu] for cpu in CPUS], object)
+    # There is no TPU to send batches ahead to.
+    on_host = tf.distribute.InputOptions(experimental_fetch_to_device=False)
+    distribute = strategy.experimental_distribute_dataset
+    strategy.experimental_distribute_dataset = functools.partial(distribute, options=on_host)
     return strategy

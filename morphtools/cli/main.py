@@ -1,6 +1,7 @@
 """The command line. Nothing here imports TensorFlow before the arguments are known to be good."""
 
 import argparse
+import io
 import os
 import sys
 from collections.abc import Callable, Sequence
@@ -18,6 +19,9 @@ _Command = Callable[[argparse.Namespace], int | None]
 
 def run() -> None:
     """The entry point of the `morphtools` command."""
+    # A layer's name, or a table's rule, must not stop a run on a terminal that knows only ASCII.
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="replace")
     sys.exit(main(sys.argv[1:]))
 
 
