@@ -175,11 +175,16 @@ def loss_on_host(model: keras.Model, *data: Any) -> tf.Tensor:
     return compute_loss(model, *data, training=False)
 
 
-def minimize(optimizer: keras.Optimizer, loss: tf.Tensor, weights: Any, tape: Any) -> None:
-    """Takes one step, with the optimizer's loss scaling."""
+def minimize(
+    optimizer: keras.Optimizer, loss: tf.Tensor, weights: Any, tape: Any, watched: Any = ()
+) -> list[tf.Tensor | None]:
+    """Takes one step, with the optimizer's loss scaling, and returns the gradients of `watched`."""
     with tape:
         loss = optimizer.scale_loss(loss)
-    optimizer.apply_gradients(zip(tape.gradient(loss, weights), weights, strict=True))
+    scale = optimizer.scale_loss(tf.constant(1.0))
+    gradients, others = tape.gradient(loss, (list(weights), list(watched)))
+    optimizer.apply_gradients(zip(gradients, weights, strict=True))
+    return [None if each is None else tf.cast(each, tf.float32) / scale for each in others]
 
 
 def build_training_state(model: keras.Model, batch: Any) -> None:

@@ -167,8 +167,13 @@ def loss_on_host(model: Any, x: Any, y: Any, predictions: Any, sample_weight: An
     return losses(y, predictions, sample_weight, model.losses)
 
 
-def minimize(optimizer: Any, loss: tf.Tensor, weights: Any, tape: Any) -> None:
-    optimizer.minimize(loss, weights, tape=tape)
+def minimize(
+    optimizer: Any, loss: tf.Tensor, weights: Any, tape: Any, watched: Any = ()
+) -> list[tf.Tensor | None]:
+    compute = getattr(optimizer, "compute_gradients", None) or optimizer._compute_gradients
+    pairs = list(compute(loss, [*weights, *watched], tape=tape))
+    optimizer.apply_gradients(pairs[: len(weights)])
+    return [gradient for gradient, _ in pairs[len(weights) :]]
 
 
 def build_training_state(model: Any, batch: Any) -> None:

@@ -34,7 +34,10 @@ class _Order(NamedTuple):
 class Selector:
     """Picks masks over an analysis's channels, among the counts that `Widths` allows.
 
-    `costs` names all that will have a budget, if not the analysis's own alone.
+    Args:
+        costs: All that will have a budget, if not the analysis's own alone.
+        takes_harms: Whether the scores to come are what a removal does to the loss, on one scale
+            for all layers.
     """
 
     def __init__(
@@ -44,7 +47,9 @@ class Selector:
         round_to: int = 1,
         min_width: int = 1,
         costs: Sequence[str] = (),
+        takes_harms: bool = False,
     ) -> None:
+        self._takes_harms = takes_harms
         self._analysis, self._channels = analysis, analysis.channels
         self._costs = [analysis.cost_named(name) for name in costs or [analysis.cost_name]]
         self._widths = Widths(analysis, scores, round_to, min_width, self._costs)
@@ -132,12 +137,8 @@ class Selector:
         for family in self._widths.families:
             spans = map(channels.span, np.flatnonzero(channels.families == family).tolist())
             ascending = np.array([np.sort(scores[span][keep[span]]) for span in spans], float)
-            # Gammas of different layers are on different scales. So a channel's harm is its share
-            # of the energy left in its family (Lee et al., LAMP, arXiv 2010.07611).
-            energy = (ascending**2).sum(0)
-            harms = energy / np.maximum(np.cumsum(energy[::-1])[::-1], tiny)
             levels = np.arange(counts[family])[::-1]
-            is_alive = ascending.max(0) > self._analysis.threshold
+            harms, is_alive = self._harms(ascending)
             # Among equals, all families shrink at the same pace.
             keys = is_alive, harms / savings[family], 1 - levels / counts[family]
             table = np.array([np.full(len(levels), family), levels, harms, *keys])
@@ -145,6 +146,16 @@ class Selector:
         table = np.hstack(columns)
         families, levels, harms = table[:3, np.lexsort(table[:2:-1])]
         return _Order(families.astype(int), levels.astype(int), harms)
+
+    def _harms(self, ascending: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Returns the harm of each removal from a family, and whether it takes an alive channel."""
+        if self._takes_harms:
+            return ascending.sum(0), np.ones(ascending.shape[1], bool)
+        # Gammas of different layers are on different scales. So a channel's harm is its share of
+        # the energy left in its family (Lee et al., LAMP, arXiv 2010.07611).
+        energy = (ascending**2).sum(0)
+        left = np.maximum(np.cumsum(energy[::-1])[::-1], np.finfo(np.float32).tiny)
+        return energy / left, ascending.max(0) > self._analysis.threshold
 
     def _after(self, counts: np.ndarray, order: _Order, taken: int) -> np.ndarray:
         lowered = counts.copy()

@@ -63,7 +63,7 @@ class Analysis(Generic[Graph]):
             check_amount("threshold", threshold)
         self.threshold = score_kind.threshold if threshold is None else float(threshold)
         self.unit = look_up("cost", cost, COSTS).unit
-        self._score_name = score if isinstance(score, str) else ""
+        self.score_name = score if isinstance(score, str) else ""
         self.cost_name = cost
         self._options = options = options or Options()
         self.graph = graph = marking.mark(
@@ -109,7 +109,7 @@ class Analysis(Generic[Graph]):
         """Returns what tells this analysis from that of another model, whatever the names."""
         widths = enumerate(map(full_size, self.layers.values()), 1)
         return {
-            "score": self._score_name,
+            "score": self.score_name,
             "cost": self.cost_name,
             "full cost": float(f"{self.full_cost:.9g}"),
             **{f"width of layer {position}": width for position, width in widths},

@@ -8,6 +8,8 @@ import tensorflow as tf
 
 from morphtools import tpu_util
 from morphtools.graph import libraries
+from morphtools.training.distilling import Teacher
+from morphtools.training.steering import Steering
 
 
 class Loop:
@@ -16,25 +18,24 @@ class Loop:
     Args:
         model: A compiled model.
         batch: One batch of the data, to size the metrics by.
-        penalty: Gives a scalar to minimize along with the loss. It is left out of the logs.
-        after_update: Runs at the end of each training step, across replicas.
+        steering: Takes part in each training step until the cut. Its penalty is not in the logs.
+        teacher: Adds to what is minimized, and not to the logs.
     """
 
     def __init__(
         self,
         model: Any,
         batch: Any,
-        penalty: Callable[[], tf.Tensor] | None = None,
-        after_update: Callable[[], None] | None = None,
+        steering: Steering | None = None,
+        teacher: Teacher | None = None,
     ) -> None:
         self.model = model
-        self._penalty = penalty
+        self._steering, self._teacher = steering, teacher
         self._strategy, self._internals = model.distribute_strategy, libraries.of(model)
         with self._strategy.scope():
             self._loss = self._internals.LIBRARY.metrics.Mean()
             # A distributed step cannot make variables while it is traced.
             self._internals.build_training_state(model, batch)
-        self._after_update = after_update
         self._penalty_now: tf.Variable | tf.Tensor | None = None
         self.train_step = self._distributed(self._train)
         self._test_step = self._distributed(self._test)
@@ -55,6 +56,8 @@ class Loop:
             "optimizer": self._internals.optimizer_variables(self.model.optimizer),
             "metrics": [v for each in (self._loss, *self.model.metrics) for v in each.variables],
         }
+        parts |= self._steering.variables() if self._steering else {}
+        parts |= {"teacher": [self._teacher.lead]} if self._teacher else {}
         return {name: list(map(libraries.unwrapped, part)) for name, part in parts.items()}
 
     def average_replicas(self) -> None:
@@ -119,20 +122,42 @@ class Loop:
         tf.while_loop(lambda taken: taken < count, step, [tf.constant(0)], parallel_iterations=1)
 
     def _train(self, batch: Any) -> None:
-        weights, optimizer = self.model.trainable_weights, self.model.optimizer
+        steering, teacher = self._steering, self._teacher
+        saliency = steering.saliency if steering else None
+        watched, values = (saliency.watched, saliency.values()) if saliency else ([], [])
+        # By who takes them in, this replica's part of some sums.
+        parts: dict[Any, tf.Tensor] = {}
+        if teacher:
+            taught, teachers_loss = teacher.answer(*keras.utils.unpack_x_y_sample_weight(batch))
         with tf.GradientTape() as tape:
-            loss = self._measure(batch, training=True)
-            if self._penalty is not None:
-                penalty = self._penalty()
-                if not tf.executing_eagerly():
-                    # The host reads it from there, since nothing else comes out of the loop.
-                    penalty = tpu_util.write_to_variable(penalty)
-                self._penalty_now = tpu_util.var_store.get(penalty, penalty)
-                # Gradients are summed over replicas, and each replica computes the whole penalty.
-                loss += tf.cast(tf.nn.scale_regularization_loss(penalty), loss.dtype)
-        self._internals.minimize(optimizer, loss, weights, tape)
-        if (after_update := self._after_update) is not None:
-            tf.distribute.get_replica_context().merge_call(lambda _: after_update())
+            tape.watch(watched)  # A frozen weight's channels can be removed too.
+            loss, predictions = self._measure(batch, training=True)
+            if teacher:
+                parts[teacher] = tf.cast(loss, tf.float32) - teachers_loss
+                loss = teacher.mix(loss, predictions, taught)
+            if steering and steering.strength:
+                loss += tf.cast(self._own_part_of(steering.strength.penalty()), loss.dtype)
+        weights, optimizer = self.model.trainable_weights, self.model.optimizer
+        gradients = self._internals.minimize(optimizer, loss, weights, tape, watched)
+        if saliency:
+            parts[saliency] = saliency.slopes(values, gradients)
+
+        def finish(strategy: tf.distribute.Strategy, *all_parts: Any) -> None:
+            for taker, each in zip(parts, all_parts, strict=True):
+                taker.update(strategy.reduce("SUM", each, axis=None))
+            if steering:
+                steering.fader.step()
+
+        if steering or teacher:
+            tf.distribute.get_replica_context().merge_call(finish, tuple(parts.values()))
+
+    def _own_part_of(self, penalty: tf.Tensor) -> tf.Tensor:
+        if not tf.executing_eagerly():
+            # The host reads it from there, since nothing else comes out of the loop.
+            penalty = tpu_util.write_to_variable(penalty)
+        self._penalty_now = tpu_util.var_store.get(penalty, penalty)
+        # Gradients are summed over replicas, and each replica computes the whole penalty.
+        return tf.nn.scale_regularization_loss(penalty)
 
     def _test(self, batch: Any) -> None:
         self._measure(batch, training=False)
@@ -140,7 +165,7 @@ class Loop:
     def _forward(self, batch: Any) -> None:
         self.model(keras.utils.unpack_x_y_sample_weight(batch)[0], training=True)
 
-    def _measure(self, batch: Any, training: bool) -> tf.Tensor:
+    def _measure(self, batch: Any, training: bool) -> tuple[tf.Tensor, Any]:
         x, y, sample_weight = keras.utils.unpack_x_y_sample_weight(batch)
         predictions = self.model(x, training=training)
         loss = self._internals.compute_loss(
@@ -150,4 +175,4 @@ class Loop:
         # Keras has divided the loss by the number of replicas.
         examples = tf.shape(keras.tree.flatten(x)[0])[0]
         self._loss.update_state(loss * self._strategy.num_replicas_in_sync, examples)
-        return loss
+        return loss, predictions

@@ -15,11 +15,13 @@ from morphtools.errors import MorphtoolsError, cause_of, check_amount
 from morphtools.graph import keras_adapter, libraries
 from morphtools.pruning import compiling, gating
 from morphtools.pruning.surgery import Surgery
+from morphtools.training.distilling import Teacher, blurred
 from morphtools.training.loop import Loop
 
 _PEAK_LEARNING_RATE = 0.01
 _WARMUP_SHARE = 0.05
 _ANY_SIZE = 256
+_TRIAL_EXAMPLES, _TRIAL_BATCHES = 256, 8
 
 
 def check_trainable(model: Any) -> None:
@@ -57,9 +59,38 @@ def in_precision(model: Any, policy: str) -> Any:
 
 def plain_loop(graph: keras_adapter.KerasGraph, batch: Any) -> Loop:
     """Returns the steps of a copy with no new gates."""
+    return Loop(_plain_copy(graph), batch)
+
+
+def teacher_for(
+    graph: keras_adapter.KerasGraph, batches: tf.data.Dataset, distill: bool | None
+) -> Teacher | None:
+    """Returns the teacher that `distill` asks for. None asks for one if the model is trained."""
+    if distill is False:
+        return None
+    tried, examples = [], 0
+    with data_errors():
+        for batch in batches.take(_TRIAL_BATCHES):
+            tried.append(keras.utils.unpack_x_y_sample_weight(batch))
+            examples += keras.tree.flatten(batch)[0].shape[0]
+            if examples >= _TRIAL_EXAMPLES:
+                break
+        teacher = Teacher(_plain_copy(graph), tried)
+    if distill and not teacher.knows_something:
+        raise MorphtoolsError(
+            f"Model {graph.model.name!r} has nothing to teach: on the first batches its loss is "
+            "hardly below that of one guess for a whole batch. Train it first, shuffle the data, "
+            "or leave out distill."
+        )
+    return teacher if teacher.knows_something else None
+
+
+def _plain_copy(graph: keras_adapter.KerasGraph) -> Any:
     copying = working_copy(graph, with_gates=False)
-    compiling.compile_afresh(copying.model, graph.model, copying.twins)
-    return Loop(copying.model, batch)
+    # It is never trained, so an optimizer with no slots saves their memory.
+    optimizer = libraries.of(graph.model).LIBRARY.optimizers.SGD()
+    compiling.compile_afresh(copying.model, graph.model, copying.twins, optimizer)
+    return copying.model
 
 
 def optimizer_for(model: Any, optimizer: Any, learning_rate: float | None, steps: int) -> Any:
@@ -87,14 +118,10 @@ def loss_scale(model: Any, x: Any, y: Any, sample_weight: Any) -> float:
 
     The model's own loss would not do as a scale: on data that it has learnt, it is near zero.
     """
-
-    def blur(output: tf.Tensor) -> tf.Tensor:
-        return tf.broadcast_to(tf.reduce_mean(output, 0), tf.shape(output))
-
     try:
         with model.distribute_strategy.scope(), data_errors():
-            blurred = keras.tree.map_structure(blur, model(x, training=False))
-            loss = float(libraries.of(model).loss_on_host(model, x, y, blurred, sample_weight))
+            guess = keras.tree.map_structure(blurred, model(x, training=False))
+            loss = float(libraries.of(model).loss_on_host(model, x, y, guess, sample_weight))
             model.reset_metrics()
     except MorphtoolsError:
         raise

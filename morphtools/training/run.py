@@ -75,8 +75,7 @@ class Run:
         if self._validation is not None:
             logs |= {f"val_{key}": value for key, value in loop.evaluate(self._validation).items()}
         loop.reset()
-        steering = {"cost": self._steering.cost, "strength": self._steering.strength}
-        self._state.history.append(logs | steering | {"penalty": loop.penalty()})
+        self._state.history.append(logs | self._steering.logs() | {"penalty": loop.penalty()})
 
     def _checked_logs(self, loop: Loop) -> dict[str, float]:
         logs = loop.logs()

@@ -38,6 +38,8 @@ def shrink(
     *,
     cost: str = "flops",
     score: str = "gamma",
+    method: str | None = None,
+    distill: bool | None = None,
     round_to: int = 1,
     min_width: int = 1,
     optimizer: Any = None,
@@ -87,6 +89,7 @@ def shrink(
     """
     costs = budgets.cost_names(budget, cost)
     parsed = parse_options(options, score, *costs)
+    method = method or "saliency"
     check_count("epochs", epochs)
     check_count("steps_per_call", steps_per_call)
     check_count("batch_size", batch_size)
@@ -113,10 +116,11 @@ def shrink(
     optimizer = preparing.optimizer_for(model, optimizer, learning_rate, steps)
     compiling.compile_afresh(copy, model, copying.twins, optimizer)
     analysis = Analysis(keras_adapter.trace(copy, shapes), score, costs[0], options=parsed)
-    selector = Selector(analysis, analysis.scores(), round_to, min_width, costs)
+    selector = Selector(analysis, analysis.scores(), round_to, min_width, costs, method == "saliency")
     limits = selector.limits(budget)
     scale = preparing.loss_scale(copy, *batch)
-    steering = Steering(analysis, selector, limits, steps_before_cut, scale)
+    steering = Steering(analysis, selector, limits, steps_before_cut, method, scale)
+    teacher = preparing.teacher_for(given, training.batches(0, 0), distill)
 
     settings = analysis.identity() | {
         **{f"budget of {each.name}": each.budget for each in limits},
@@ -146,8 +150,8 @@ def shrink(
             strategy, training, validation, steering, progress, state, checkpoints, steps_per_call
         )
         if state.cut is None:
-            loop = Loop(copy, batch, steering.penalty, steering.fader.step)
-            checkpoints.track(loop.variables() | {"fading": [steering.fader.steps_left]})
+            loop = Loop(copy, batch, steering, teacher)
+            checkpoints.track(loop.variables())
             if validation is not None and not is_resuming:
                 # New gates change the outputs, so then the given model is measured on another copy.
                 plain = preparing.plain_loop(given, batch) if score == "gate" else loop
@@ -160,7 +164,7 @@ def shrink(
 
         result, surgery = cut(analysis, steering.keep, limits, inputs=batch[0])
         compiling.carry_optimizer(copy, surgery)
-        loop = Loop(result.model, batch)
+        loop = Loop(result.model, batch, teacher=teacher)
         checkpoints.track(loop.variables())
         if state.cut is None:
             state.cut = {

@@ -1,0 +1,64 @@
+"""Steers the regularizer's strength."""
+
+import math
+
+import numpy as np
+import tensorflow as tf
+
+from morphtools.regularizers.analysis import Analysis
+from morphtools.regularizers.budgets import Limit
+from morphtools.regularizers.dense_term import DenseTerm
+
+# The strength times the model's cost, as a share of the loss's scale.
+_START, _LEAST, _MOST = 0.5, 0.001, 2.0
+# The most that the strength can grow or fall by over the whole ramp.
+_RANGE = 1000
+
+
+class Strength:
+    """Rises while the cost of the alive channels is above a ramp, and falls while it is below.
+
+    Args:
+        loss_scale: The size of the loss, which the strength is measured against.
+    """
+
+    def __init__(self, analysis: Analysis, loss_scale: float) -> None:
+        self._term = DenseTerm(analysis)
+        self._level, self._unit = _START, loss_scale / analysis.full_cost
+        self._variable = tf.Variable(self.value, dtype=tf.float32, trainable=False)
+
+    @property
+    def value(self) -> float:
+        """What the term is multiplied by now."""
+        return self._level * self._unit
+
+    def penalty(self) -> tf.Tensor:
+        """Returns what to add to the loss."""
+        return self._variable * self._term.term()
+
+    def state(self) -> dict[str, float]:
+        """Returns what a checkpoint needs."""
+        return {"level": self._level, "unit": self._unit}
+
+    def set_state(self, state: dict[str, float]) -> None:
+        """Goes on from a checkpoint."""
+        self._unit = state["unit"]
+        self._set(state["level"])
+
+    def stop(self) -> None:
+        """Sets the strength to zero."""
+        self._set(0.0)
+
+    def steer(self, alive: np.ndarray, last: list[Limit], now: list[Limit], share: float) -> None:
+        """Takes the alive counts, and the ramp's last two points, `share` of its length apart."""
+        # In rounds of the ramp: 1 when the regularizer has done nothing since the last one.
+        lags = [
+            (new.cost(alive) - new.budget) / (old.budget - new.budget)
+            for old, new in zip(last, now, strict=True)
+        ]
+        change = math.pow(_RANGE, np.clip(max(lags), -1, 1) * share)
+        self._set(min(max(self._level * change, _LEAST), _MOST))
+
+    def _set(self, level: float) -> None:
+        self._level = level
+        self._variable.assign(self.value)
