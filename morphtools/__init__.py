@@ -3,6 +3,7 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from morphtools import _backend
 from morphtools.errors import BudgetError, MorphtoolsError, RebuildError
 
 if TYPE_CHECKING:
@@ -17,6 +18,7 @@ if TYPE_CHECKING:
     from morphtools.pruning.prune import prune
     from morphtools.pruning.result import Result
     from morphtools.regularizers.regularizer import Regularizer
+    from morphtools.report.callback import callback
     from morphtools.training.restoring import restore
     from morphtools.training.shrink import shrink
 
@@ -31,6 +33,7 @@ __all__ = [
     "Result",
     "Structure",
     "add_gates",
+    "callback",
     "check",
     "cloud",
     "explain",
@@ -51,6 +54,7 @@ _HOMES = {
     "Result": "pruning.result",
     "Structure": "channels.structure",
     "add_gates": "pruning.gating",
+    "callback": "report.callback",
     "check": "inspection.check",
     "explain": "inspection.explain",
     "gate": "graph.gates",
@@ -66,6 +70,7 @@ def __getattr__(name: str) -> Any:
     if name in ("cloud", "extend", "tpu_util"):
         return importlib.import_module(f"morphtools.{name}")
     if name in _HOMES:
+        _backend.check()
         return getattr(importlib.import_module(f"morphtools.{_HOMES[name]}"), name)
     raise AttributeError(f"module 'morphtools' has no attribute {name!r}")
 

@@ -11,6 +11,7 @@ from typing import Any
 
 import tensorflow as tf
 
+from morphtools import _limits
 from morphtools.errors import MorphtoolsError
 
 # A local path, or one that only TensorFlow can reach, such as a bucket's.
@@ -95,8 +96,15 @@ def read_json(path: str | os.PathLike[str]) -> Any:
 
     try:
         with tf.io.gfile.GFile(path, "rb") as file:
+            _limits.check_size(path, file.size(), _limits.JSON_BYTES)
             return json.loads(file.read(), object_pairs_hook=without_repeats)
     except tf.errors.OpError as error:
         raise MorphtoolsError(f"Cannot read {path}: {error.message}") from error
+    except MorphtoolsError:
+        raise
+    except json.JSONDecodeError as error:
+        line = error.doc.splitlines()[error.lineno - 1 : error.lineno]
+        near = "".join(line)[max(0, error.colno - 40) : error.colno + 20].strip()
+        raise MorphtoolsError(f"{path} is not valid JSON: {error}, near {near!r}.") from error
     except (ValueError, RecursionError) as error:
         raise MorphtoolsError(f"{path} is not valid JSON: {error}.") from error

@@ -1,6 +1,8 @@
-"""Tables for a terminal."""
+"""Tables for a terminal, a notebook or a page."""
 
 import io
+from collections.abc import Iterable
+from html import escape
 
 from rich import box
 from rich.console import Console
@@ -14,6 +16,27 @@ def table(first: str, *numbers: str) -> Table:
     for heading in numbers:
         empty.add_column(heading, justify="right", no_wrap=True)
     return empty
+
+
+def html(filled: Table) -> str:
+    """Renders a table as HTML, in which every cell stays text."""
+    right = ' class="number" style="text-align: right"'
+    aligns = [
+        right if c.justify == "right" else ' style="text-align: left"' for c in filled.columns
+    ]
+
+    def row(tag: str, cells: Iterable[object]) -> str:
+        pairs = zip(aligns, cells, strict=True)
+        return f"<tr>{''.join(f'<{tag}{a}>{escape(str(cell))}</{tag}>' for a, cell in pairs)}</tr>"
+
+    head = row("th", (column.header for column in filled.columns))
+    body = (row("td", cells) for cells in zip(*(c.cells for c in filled.columns), strict=True))
+    return f"<table><thead>{head}</thead><tbody>{''.join(body)}</tbody></table>"
+
+
+def paragraphs(lines: Iterable[object]) -> str:
+    """Renders lines of text as HTML."""
+    return "".join(f"<p>{escape(str(line))}</p>" for line in lines)
 
 
 def text(filled: Table) -> str:

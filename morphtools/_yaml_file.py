@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 import pydantic
 import yaml
 
+from morphtools import _limits
 from morphtools.errors import MorphtoolsError, suggestion
 
 Schema = TypeVar("Schema", bound=pydantic.BaseModel)
@@ -35,6 +36,7 @@ def read_settings(path: pathlib.Path | str) -> dict[str, Any]:
     """Returns the file's keys in lower case, with their values. Keys with no value are left out."""
     text = _read_text(path)
     try:
+        _check_extent(text, path)
         content = yaml.load(text, _Loader)
     except yaml.MarkedYAMLError as error:
         index = error.problem_mark.line if error.problem_mark else 0
@@ -44,11 +46,33 @@ def read_settings(path: pathlib.Path | str) -> dict[str, Any]:
         ) from error
     except yaml.YAMLError as error:
         raise _not_text(path) from error
-    except RecursionError as error:
-        raise MorphtoolsError(f"{path} is nested too deeply.") from error
     if not isinstance(content, dict):
         raise MorphtoolsError(f"{path} must hold lines of the form `key: value`, and has none.")
     return {key: value for key, value in content.items() if value is not None}
+
+
+def _check_extent(text: str, path: pathlib.Path | str) -> None:
+    """Refuses too many values or levels, with each alias counted as what it stands for."""
+    values, anchored = 0, {}
+    # For each open list or mapping: its anchor, the values before it, and the levels within it.
+    opened: list[list[Any]] = [[None, 0, 0]]
+    for event in yaml.parse(text, _Loader):
+        levels = 0
+        if isinstance(event, yaml.CollectionStartEvent):
+            opened.append([event.anchor, values, 0])
+        elif isinstance(event, yaml.CollectionEndEvent):
+            anchor, before, within = opened.pop()
+            levels = within + 1
+            anchored[anchor] = values - before, levels
+        elif isinstance(event, yaml.AliasEvent):
+            count, levels = anchored.get(event.anchor, (1, 0))
+            values += count
+        values += 1
+        opened[-1][2] = max(opened[-1][2], levels)
+        if len(opened) - 1 + levels > _limits.SETTINGS_DEPTH:
+            raise MorphtoolsError(f"{path} is nested more than {_limits.SETTINGS_DEPTH} deep.")
+        if values > _limits.SETTINGS_VALUES:
+            raise MorphtoolsError(f"{path} holds more than {_limits.SETTINGS_VALUES:,} values.")
 
 
 def validate(
@@ -67,6 +91,9 @@ def _describe(problem: Any, schema: type[pydantic.BaseModel]) -> str:
     key = problem["loc"][0]
     if problem["type"] == "extra_forbidden":
         return f"{key}: unknown key. {suggestion(key, schema.model_fields)}"
+    if problem["type"] == "literal_error":
+        choices = re.findall("'(.*?)'", problem["ctx"]["expected"])
+        return f"{key}: found {problem['input']!r}. {suggestion(problem['input'], choices)}"
     if problem["type"] == "missing":
         return f"{key}: this key is required."
     if problem["type"] == "value_error":
@@ -84,19 +111,25 @@ def listed(value: Any) -> Any:
     return [value] if isinstance(value, str) else value
 
 
+def _read_local(path: pathlib.Path) -> bytes:
+    with path.open("rb") as file:
+        return file.read(_limits.SETTINGS_BYTES + 1)
+
+
 def _read_remote(path: str) -> bytes:
     import tensorflow as tf  # Only here, so that a mistake in a local file is named at once.
 
     try:
         with tf.io.gfile.GFile(path, "rb") as file:
-            return file.read()
+            return file.read(_limits.SETTINGS_BYTES + 1)
     except tf.errors.OpError as error:
         raise MorphtoolsError(f"Cannot read {path}: {error.message}.") from error
 
 
 def _read_text(path: pathlib.Path | str) -> str:
     try:
-        data = path.read_bytes() if isinstance(path, pathlib.Path) else _read_remote(path)
+        data = _read_local(path) if isinstance(path, pathlib.Path) else _read_remote(path)
+        _limits.check_size(path, len(data), _limits.SETTINGS_BYTES)
         is_utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
         text = data.decode("utf-16" if is_utf16 else "utf-8-sig")
     except OSError as error:

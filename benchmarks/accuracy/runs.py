@@ -1,6 +1,6 @@
 """Carries out one run on one core, unless it is stored already. By itself, it is for tuning:
 
-    python -m benchmarks.accuracy.runs shrink resnet 0.25 0 '{"learning_rate": 0.003}'
+python -m benchmarks.accuracy.runs shrink resnet 0.25 0 '{"learning_rate": 0.003}'
 """
 
 import json

@@ -6,8 +6,10 @@ from typing import Annotated, Any, Literal
 
 import numpy as np
 import pydantic
+from rich.table import Table
+from rich.text import Text
 
-from morphtools import _files
+from morphtools import _files, _tables
 from morphtools.channels.channel_map import Axis, ChannelMap, full_size
 from morphtools.errors import MorphtoolsError, suggestion
 
@@ -49,6 +51,9 @@ class Structure(dict[str, int]):
         super().__init__({name: len(indices) for name, indices in kept.items()})
         self.kept = {name: tuple(sorted(indices)) for name, indices in kept.items()}
         self.original = dict(original)
+
+    def _repr_html_(self) -> str:
+        return _tables.html(widths_table(self))
 
     @classmethod
     def from_mask(cls, layers: Mapping[str, Axis | int], keep: np.ndarray) -> "Structure":
@@ -135,6 +140,14 @@ class Structure(dict[str, int]):
                     "split."
                 )
         return keep
+
+
+def widths_table(structure: Structure) -> Table:
+    """Returns each layer's width before and after."""
+    widths = _tables.table("Layer", "Before", "After")
+    for name, width in structure.items():
+        widths.add_row(Text(name), str(structure.original[name]), str(width))
+    return widths
 
 
 def _conflict(axis: Axis | int, wanted: np.ndarray, channels: ChannelMap) -> str:

@@ -9,6 +9,19 @@ from absl.flags import argparse_flags
 
 import morphtools
 from morphtools.cli import amounts
+from morphtools.cli.config import RunConfig
+
+# The keys of a run config that are flags too.
+OVERRIDES = [key for key in RunConfig.model_fields if key != "version"]
+
+_KINDS: dict[str, dict[str, Any]] = {
+    "tie": {"action": "append", "nargs": "+", "metavar": "LAYER"},
+    **{key: {"nargs": "?", "const": "true"} for key in ("distill", "from_logits", "trust")},
+    **{
+        key: {"action": "append", "metavar": "NAME"}
+        for key in ("keep", "input_boundary", "output_boundary", "metrics", "devices")
+    },
+}
 
 
 def parser() -> argparse.ArgumentParser:
@@ -28,7 +41,13 @@ def parser() -> argparse.ArgumentParser:
 
     shrink = command("shrink", "Shrink a model to a budget, as a YAML run config says.")
     shrink("config", type=path, metavar="CONFIG.yaml")
-    shrink("--out", type=path, help="where to write, in place of the config's own folder")
+    shrink(
+        "--dry_run",
+        action="store_true",
+        help="print the resolved config as JSON, and check the model and the data",
+    )
+    for key in OVERRIDES:
+        shrink(f"--{key}", **_KINDS.get(key, {}), help="in place of the config's own")
     for flag in (demo, shrink):
         flag("--overwrite", action="store_true", help="replace an earlier run")
 

@@ -1,8 +1,10 @@
 """The run config: what `morphtools shrink` is told to do."""
 
 import dataclasses
+import os
 import pathlib
 import re
+from collections.abc import Mapping
 from typing import Annotated, Any, Literal
 
 import pydantic
@@ -53,6 +55,7 @@ def _folder(info: pydantic.ValidationInfo) -> pathlib.Path | str:
 
 
 Source = Annotated[Function | pathlib.Path | str, pydantic.PlainValidator(_source)]
+_Method = Literal["saliency", "regularizer"]
 _Precision = Literal["float32", "mixed_bfloat16"]
 Keyword = Annotated[str, pydantic.BeforeValidator(keyword)]
 Names = Annotated[list[str] | None, pydantic.BeforeValidator(listed)]
@@ -79,6 +82,8 @@ class RunConfig(pydantic.BaseModel):
     min_width: Count = 1
     cost: Keyword = "flops"
     score: Keyword = "gamma"
+    method: Annotated[_Method | None, pydantic.BeforeValidator(keyword)] = None
+    distill: bool | None = None
     l1_fraction: Number | None = None
     hardware: str | None = None
     inference_batch: Count | None = None
@@ -107,12 +112,31 @@ class RunConfig(pydantic.BaseModel):
             raise ValueError(f"this morphtools reads up to {VERSION}, found {version}. Upgrade it")
         return version
 
+    def resolved(self) -> dict[str, Any]:
+        """Returns every key with its value as JSON takes it, and local paths in full."""
 
-def read_config(path: pathlib.Path | str) -> RunConfig:
-    """Reads and checks a run config. Paths in it are relative to the file.
+        def plain(value: Any) -> Any:
+            if isinstance(value, pathlib.Path):
+                return os.path.abspath(value)
+            return str(value) if isinstance(value, Function) else value
+
+        return {key: plain(value) for key, value in self}
+
+
+def read_config(path: pathlib.Path | str, flags: Mapping[str, Any] | None = None) -> RunConfig:
+    """Reads and checks a run config, with `flags` in place of its own values.
+
+    Paths in the file are relative to the file, and those of flags to the current folder.
 
     Raises:
         MorphtoolsError: Lists every key that is wrong.
     """
     settings = {"out": f"runs/{pathlib.Path(path).stem}"} | read_settings(path)
-    return validate(RunConfig, settings, path, "run config")
+    flags = {key: _from_here(key, value) for key, value in (flags or {}).items()}
+    what = f"run config with {', '.join(f'--{key}' for key in flags)}" if flags else "run config"
+    return validate(RunConfig, settings | flags, path, what)
+
+
+def _from_here(key: str, value: Any) -> Any:
+    is_path = key == "out" or (key in ("model", "data") and not _FUNCTION.fullmatch(value))
+    return os.path.abspath(os.path.expanduser(value)) if is_path and "://" not in value else value

@@ -2,12 +2,17 @@
 
 import argparse
 import io
-import os
+import json
+import signal
 import sys
+import warnings
 from collections.abc import Callable, Sequence
 from importlib import import_module
+from types import ModuleType
 
-from morphtools.cli.arguments import parser
+from morphtools.cli import starting
+from morphtools.cli.arguments import OVERRIDES, parser
+from morphtools.cli.config import read_config
 from morphtools.errors import MorphtoolsError
 
 BAD_INPUT = 2
@@ -22,13 +27,19 @@ def run() -> None:
     # A layer's name, or a table's rule, must not stop a run on a terminal that knows only ASCII.
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="replace")
+    signal.signal(signal.SIGTERM, _terminate)
+    warnings.formatwarning = lambda message, *_, **__: f"morphtools: warning: {message}\n"
     sys.exit(main(sys.argv[1:]))
+
+
+def _terminate(number: int, frame: object) -> None:
+    print("morphtools: terminated", file=sys.stderr)
+    sys.exit(128 + number)
 
 
 def main(argv: Sequence[str]) -> int:
     """Runs one command, and returns its exit status."""
     arguments = parser().parse_args(argv)
-    os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
     try:
         return _COMMANDS[arguments.command](arguments) or 0
     except (MorphtoolsError, OSError) as error:
@@ -40,25 +51,30 @@ def main(argv: Sequence[str]) -> int:
 
 
 def _demo(arguments: argparse.Namespace) -> None:
-    from morphtools.cli import runs
-
-    runs.demo(arguments.out, arguments.overwrite)
+    _loaded("runs").demo(arguments.out, arguments.overwrite)
 
 
 def _shrink(arguments: argparse.Namespace) -> None:
-    from morphtools.cli.config import read_config
+    flags = {key: value for key in OVERRIDES if (value := getattr(arguments, key)) is not None}
+    config = read_config(arguments.config, flags)
+    if arguments.dry_run:
+        print(json.dumps(config.resolved(), indent=2), flush=True)
 
-    config = read_config(arguments.config)
-    if arguments.out is not None:
-        config = config.model_copy(update={"out": arguments.out})
+    runs = _loaded("runs")
+    if arguments.dry_run:
+        runs.dry_run(config, arguments.overwrite)
+    else:
+        runs.shrink(config, arguments.overwrite)
 
-    from morphtools.cli import runs
 
-    runs.shrink(config, arguments.overwrite)
+def _loaded(module: str) -> ModuleType:
+    """Imports the module of a command, and TensorFlow with it."""
+    starting.import_tensorflow()
+    return import_module(f"morphtools.cli.{module}")
 
 
 def _from(module: str, name: str) -> _Command:
-    return lambda arguments: getattr(import_module(f"morphtools.cli.{module}"), name)(arguments)
+    return lambda arguments: getattr(_loaded(module), name)(arguments)
 
 
 _COMMANDS: dict[str, _Command] = {

@@ -38,7 +38,7 @@ def prune(arguments: argparse.Namespace) -> None:
             saving.save(result.model, arguments.out)
         if arguments.save_structure is not None:
             result.structure.save(arguments.save_structure)
-        tables.print_cut(result, arguments.cost, model.count_params())
+        tables.print_result(result, arguments.cost, model.count_params())
     print(
         f"Wrote {' and '.join(map(str, filter(None, (arguments.out, arguments.save_structure))))}."
     )

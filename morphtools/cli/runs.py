@@ -17,20 +17,22 @@ from morphtools.cli.config import Function, RunConfig
 from morphtools.cli.data_source import load_data
 from morphtools.cli.model_source import load_model
 from morphtools.costs.kinds import COSTS
-from morphtools.errors import MorphtoolsError
+from morphtools.errors import MorphtoolsError, amount
 from morphtools.graph.saving import save
 from morphtools.options import Options
 from morphtools.pruning.result import Result
-from morphtools.report import tables
+from morphtools.report import page, tables
 from morphtools.training import shrink as training
+from morphtools.training.planning import Plan, Settings
 from morphtools.training.workers import Workers
 
 METRICS_VERSION = 1
 # configs/digits.yaml says the same, and a test holds the two together.
 DEMO_SETTINGS = {"data": "morphtools.demo:digits", "budget": 0.25, "epochs": 30}
 
-_MODEL, _STRUCTURE, _METRICS = _OUTPUTS = ("model.keras", "structure.json", "metrics.json")
-_SEED, _CHECKPOINTS = "seed.keras", "checkpoints"
+_MODEL, _STRUCTURE, _METRICS = "model.keras", "structure.json", "metrics.json"
+_OUTPUTS = _MODEL, _STRUCTURE, page.NAME, _METRICS
+_SEED, _CHECKPOINTS, _LOGS = "seed.keras", "checkpoints", "tensorboard"
 
 
 def demo(out: Location, overwrite: bool) -> None:
@@ -44,49 +46,30 @@ def demo(out: Location, overwrite: bool) -> None:
     shrink(config, overwrite)
 
 
-def shrink(config: RunConfig, overwrite: bool) -> None:
-    """Carries out a run config, or goes on with it, writes its files, and prints what changed."""
-    out, checkpoints = config.out, join(config.out, _CHECKPOINTS)
-    if not isinstance(config.model, Function) and (
-        _files.canonical(config.model) == _files.canonical(join(out, _MODEL))
-    ):
-        raise MorphtoolsError(
-            f"The result would replace the model {config.model} itself. Choose another `out`."
-        )
-    strategy = cloud.connect(
-        config.tpu, devices=config.devices, zone=config.zone, project=config.project
-    )
-    workers = Workers(strategy)
-    _claim(out, _OUTPUTS, overwrite, workers.is_chief)
-    keras.utils.set_random_seed(config.seed)
-    with strategy.scope():
-        model = load_model(config)
-    # Again, so that the run is the same whether the model was loaded or trained just now.
-    keras.utils.set_random_seed(config.seed)
-    train, validation = load_data(config, model)
-    result = training.shrink(
-        model,
-        train,
-        config.budget,
-        config.epochs,
-        _evaluation_data(train, config) if validation is None else validation,
-        cost=config.cost,
-        score=config.score,
-        round_to=config.round_to,
-        min_width=config.min_width,
-        learning_rate=config.learning_rate,
-        batch_size=config.batch_size,
-        steps_per_epoch=config.steps_per_epoch,
-        steps_per_call=config.steps_per_call,
-        checkpoint_dir=checkpoints,
-        **config.model_dump(
-            include={f.name for f in dataclasses.fields(Options)}, exclude_none=True
-        ),
+def dry_run(config: RunConfig, overwrite: bool) -> None:
+    """Makes every check that comes before a run's first step, and writes nothing."""
+    plan, _ = _plan(config, overwrite, may_write=False)
+    for frozen in plan.analysis.frozen:
+        print(f"Kept whole: {frozen}.", file=sys.stderr)
+    limit, manner = plan.limits[0], "with" if plan.teacher else "without"
+    print(
+        f"The model and the data fit. {plan.steps:,} steps would take the cost from "
+        f"{amount(limit.full)} to {amount(limit.budget)} {plan.analysis.unit}, by the "
+        f"{plan.method} method, {manner} distillation.",
+        file=sys.stderr,
     )
 
-    metrics = _metrics(
-        model, result, config.cost, "training" if validation is None else "validation"
-    )
+
+def shrink(config: RunConfig, overwrite: bool) -> None:
+    """Carries out a run config, or goes on with it, writes its files, and prints what changed."""
+    out, checkpoints, logs = config.out, join(config.out, _CHECKPOINTS), join(config.out, _LOGS)
+    plan, data = _plan(config, overwrite, may_write=True)
+    model, workers = plan.model, Workers(plan.model.distribute_strategy)
+    # The curves of the run that this one replaces would be drawn into its own.
+    for path in _old_events(logs) if workers.is_chief and not _resumes(out) else ():
+        tf.io.gfile.remove(path)
+    result = training.carry_out(plan, checkpoints, logs, verbose=True)
+
     if not workers.is_chief:
         # Saving reads variables, which all workers must do together.
         with tempfile.TemporaryDirectory() as folder:
@@ -96,16 +79,52 @@ def shrink(config: RunConfig, overwrite: bool) -> None:
     _remove(join(out, _METRICS))
     save(result.model, join(out, _MODEL))
     result.structure.save(join(out, _STRUCTURE))
-    _files.write_json(join(out, _METRICS), metrics)
+    training.write_report(str(out), plan, result, data)
+    _files.write_json(join(out, _METRICS), _metrics(model, result, config.cost, data))
     # First the file that names the last checkpoint, so that a part of one is never resumed.
     _remove(join(checkpoints, "checkpoint"))
     tf.io.gfile.rmtree(checkpoints)
     _files.remove_drafts(out, _OUTPUTS)
 
-    tables.print_run(metrics, result.structure)
-    for frozen in result.frozen:
-        print(f"Kept whole: {frozen}.")
+    tables.print_result(result, config.cost, model.count_params(), data)
     print(f"Wrote {', '.join(_OUTPUTS)} to {out}.")
+
+
+def _plan(config: RunConfig, overwrite: bool, may_write: bool) -> tuple[Plan, str]:
+    """Returns the run, and which data its model is evaluated on."""
+    if not isinstance(config.model, Function) and (
+        _files.canonical(config.model) == _files.canonical(join(config.out, _MODEL))
+    ):
+        raise MorphtoolsError(
+            f"The result would replace the model {config.model} itself. Choose another `out`."
+        )
+    strategy = cloud.connect(
+        config.tpu, devices=config.devices, zone=config.zone, project=config.project
+    )
+    _claim(config.out, _OUTPUTS, overwrite, may_write and Workers(strategy).is_chief)
+    keras.utils.set_random_seed(config.seed)
+    with strategy.scope():
+        model = load_model(config)
+    # Again, so that the run is the same whether the model was loaded or trained just now.
+    keras.utils.set_random_seed(config.seed)
+    train, validation = load_data(config, model)
+
+    def values_for(kind: type, **options: Any) -> dict[str, Any]:
+        return config.model_dump(include={f.name for f in dataclasses.fields(kind)}, **options)
+
+    settings = Settings(**values_for(Settings), options=values_for(Options, exclude_none=True))
+    if validation is None:
+        return Plan(model, train, _evaluation_data(train, config), settings), "training"
+    return Plan(model, train, validation, settings), "validation"
+
+
+def _old_events(folder: Location) -> list[Location]:
+    names = tf.io.gfile.listdir(folder) if tf.io.gfile.isdir(folder) else []
+    return [join(folder, name) for name in names if name.startswith("events.out.tfevents.")]
+
+
+def _resumes(out: Location) -> bool:
+    return tf.io.gfile.exists(join(join(out, _CHECKPOINTS), "checkpoint"))
 
 
 def _remove(path: Location) -> None:
@@ -120,7 +139,7 @@ def _evaluation_data(train: Any, config: RunConfig) -> Any:
 
 def _claim(out: Location, names: Sequence[str], overwrite: bool, writes: bool = True) -> bool:
     """Makes sure that the run will be able and allowed to write, and returns whether it resumes."""
-    resumes = tf.io.gfile.exists(join(join(out, _CHECKPOINTS), "checkpoint"))
+    resumes = _resumes(out)
     existing = [name for name in names if tf.io.gfile.exists(join(out, name))]
     if existing and not overwrite and not resumes:
         raise MorphtoolsError(

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 import tensorflow as tf
 
 from morphtools import _handles, _tf_internals, tpu_util
-from morphtools.graph import gates, loops, static_shapes
+from morphtools.graph import gates, loops, sizing, static_shapes
 from morphtools.graph.flat import (
     FUSED_NORM_OPS,
     PRODUCT_OPS,
@@ -68,6 +68,7 @@ class Flattener:
         self._back_edges: list[tf.Tensor] = []
         self._has_left_a_loop = False
         self._shapes = static_shapes.Shapes()
+        self._sizing = sizing.Sizing()
         self._graphs: list[tuple[tf.Graph, str]] = []
         for tensor, shape in itertools.zip_longest(inputs, shapes):
             node = Node(tensor.op, "Input", layer_of(tensor.op, None), is_activation=True)
@@ -104,6 +105,8 @@ class Flattener:
                 continue
             op = tensor.op
             if not kind:
+                if caller is None:
+                    self._sizing.add(op)
                 kind, needs = self._classify(op, inlined=caller is not None)
                 if needs:
                     stack.append((tensor, kind, needs))

@@ -81,11 +81,6 @@ def trace(model: Any, input_shape: Any = None, training: bool = False) -> KerasG
 
 def check_model(model: Any) -> None:
     """Raises unless `model` is a built Keras model that is a graph of layers."""
-    if not libraries.is_tf_keras(model) and keras.backend.backend() != "tensorflow":
-        raise MorphtoolsError(
-            f"morphtools needs Keras's tensorflow backend, found {keras.backend.backend()!r}. "
-            "Set KERAS_BACKEND=tensorflow."
-        )
     if not libraries.is_layer_graph(model):
         rebuilding.check(model)
     libraries.check_one_library(model)

@@ -5,6 +5,8 @@ import dataclasses
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+from rich.table import Table
+
 from morphtools import _tables
 from morphtools.channels.mapping import map_channels
 from morphtools.costs.finding import find_products
@@ -75,20 +77,24 @@ class Profile:
         )
 
     def __str__(self) -> str:
+        return "\n".join([_tables.text(self._table()), *self._remarks()])
+
+    def _repr_html_(self) -> str:
+        return _tables.html(self._table()) + _tables.paragraphs(self._remarks())
+
+    def _table(self) -> Table:
         headings = "Output", "Params", "Weight bytes", "Activation bytes", "MACs", "Latency (µs)"
         table = _tables.table("Layer", *headings)
         for each in self.layers:
             table.add_row(each.name, _shapes(each.output_shapes), *_figures(each))
         table.add_section()
         table.add_row("Total", "", *_figures(self))
+        return table
+
+    def _remarks(self) -> list[str]:
         widths = ", ".join(f"{macs:,} at {bits}" for bits, macs in self.macs_by_bits.items())
-        return "\n".join(
-            [
-                _tables.text(table),
-                f"MACs by bit width: {widths or 'none'}. Weight bits: {self.weight_bits:,}.",
-                *self._notes(),
-            ]
-        )
+        bits = f"MACs by bit width: {widths or 'none'}. Weight bits: {self.weight_bits:,}."
+        return [bits, *self._notes()]
 
     def beside(self, other: "Profile") -> str:
         """Returns two tables that set another model next to this one: by layer, and in total."""

@@ -4,6 +4,9 @@ import collections
 import dataclasses
 from typing import Any
 
+from rich.table import Table
+
+from morphtools import _tables
 from morphtools.errors import abridge
 
 FORMAT, VERSION = "morphtools.check", 1
@@ -64,12 +67,24 @@ class Report:
         """Returns what `morphtools check --json` prints."""
         return {"format": FORMAT, "version": VERSION, "ok": self.ok} | dataclasses.asdict(self)
 
-    def __str__(self) -> str:
+    def _verdict(self) -> str:
         counts = collections.Counter(each.severity for each in self.problems)
         tally = " and ".join(f"{counts[s]} {s}{'s' * (counts[s] != 1)}" for s in (ERROR, WARNING))
-        lines = [
-            f"{self.model} {'passes' if self.ok else 'fails'} for {self.target}, with {tally}."
-        ]
+        return f"{self.model} {'passes' if self.ok else 'fails'} for {self.target}, with {tally}."
+
+    def _repr_html_(self) -> str:
+        problems = Table("Severity", "Layer", "Cause", "Remedy")
+        for each in sorted(self.problems, key=lambda problem: problem.severity):
+            problems.add_row(each.severity, each.layer or "the model", each.cause, each.remedy)
+        blocks = Table("Block", "Steps", "Pattern")
+        for block in self.blocks:
+            pattern = block.pattern if block.matched else f"none, nearest is {block.pattern}"
+            blocks.add_row(abridge(block.layers), " ".join(block.steps), pattern)
+        tables = "".join(_tables.html(each) for each in (problems, blocks) if each.rows)
+        return _tables.paragraphs([self._verdict()]) + tables + _tables.paragraphs(self.notes)
+
+    def __str__(self) -> str:
+        lines = [self._verdict()]
         alike: dict[tuple[str, str, str], list[str]] = {}
         for each in sorted(self.problems, key=lambda problem: problem.severity):
             alike.setdefault((each.severity, each.cause, each.remedy), []).append(each.layer)

@@ -8,9 +8,9 @@ from typing import Any
 
 import h5py
 
+from morphtools import _limits
 from morphtools.errors import MorphtoolsError
 
-_MOST_CONFIG_BYTES = 256 * 2**20
 _WEIGHTS_ONLY = (
     "holds only weights, and not the model that they belong to. Build the model, load the weights "
     "into it, and save it whole with model.save."
@@ -95,16 +95,15 @@ def _folder(path: pathlib.Path, shown: str) -> Found:
 
 def _archive(path: pathlib.Path, shown: str) -> Found:
     with zipfile.ZipFile(path) as archive:
+        _limits.check_archive(shown, archive)
         names = archive.namelist()
         if "config.json" not in names:
             if any(name.endswith((".npy", ".h5")) for name in names):
                 raise weights_only(shown)
             raise MorphtoolsError(f"{shown} is a zip archive, but holds no Keras model.")
-        if (
-            max(archive.getinfo(n).file_size for n in ("metadata.json", "config.json"))
-            > _MOST_CONFIG_BYTES
-        ):
-            raise MorphtoolsError(f"The config in {shown} unpacks to more than 256 MB.")
+        for name in ("metadata.json", "config.json"):
+            size = archive.getinfo(name).file_size
+            _limits.check_size(f"{name} in {shown}", size, _limits.JSON_BYTES)
         if (broken := archive.testzip()) is not None:
             raise ValueError(f"the checksum of {broken} is wrong")
         return _keras(archive.read("metadata.json"), archive.read("config.json"))

@@ -35,7 +35,7 @@ def cut(
     ungating = Ungating(graph, channels, keep)
     surgery = Surgery(graph, channels, keep, ungating.replacements, dropped=ungating.replacements)
     constants = Constants(graph, channels, ~keep & (False if dead is None else dead))
-    inputs = _noise(graph) if inputs is None else inputs
+    inputs = noise(graph) if inputs is None else inputs
     before = _outputs(graph.model, inputs, visit=constants.visit)
     constants.fold(surgery)
     ungating.fold(surgery)
@@ -54,7 +54,8 @@ def cut(
     return result, surgery
 
 
-def _noise(graph: KerasGraph) -> Any:
+def noise(graph: KerasGraph) -> Any:
+    """Returns one made-up example for each input of a model."""
     rng = np.random.default_rng(0)
     batch_size = graph.model.inputs[0].shape[0] or 1
 

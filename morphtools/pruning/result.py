@@ -4,7 +4,12 @@ import dataclasses
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
+from rich.table import Table
+
+from morphtools import _tables
 from morphtools.channels.structure import Structure
+from morphtools.costs.kinds import COSTS
+from morphtools.errors import amount
 from morphtools.regularizers.analysis import Frozen
 
 
@@ -46,3 +51,34 @@ class Result:
     metrics_after: Mapping[str, float] = dataclasses.field(default_factory=dict)
     history: Sequence[Mapping[str, float]] = ()
     costs: Mapping[str, Spending] = dataclasses.field(default_factory=dict)
+
+    def _repr_html_(self) -> str:
+        notes = [f"The cut moved the outputs by {self.output_shift:.1e}, relative."]
+        notes += [f"Kept whole: {each}." for each in self.frozen]
+        summary = _tables.html(summary_table(self))
+        return summary + self.structure._repr_html_() + _tables.paragraphs(notes)
+
+
+def summary_table(
+    result: Result, unit: str = "", params_before: int | None = None, data: str = "validation"
+) -> Table:
+    """Returns the costs and metrics before and after. `unit` is for a result with no budget."""
+    summary = _tables.table("", "Before", "After", "Change", "Budget")
+    costs = [(COSTS[name].unit, each) for name, each in result.costs.items()]
+    only = unit, Spending(result.cost_before, result.cost_after, result.budget)
+    for name, (before, after, budget) in costs or [only]:
+        label = name if name == "FLOPs" else f"Cost ({name})" if name else "Cost"
+        summary.add_row(label, *_change(before, after), "" if budget is None else amount(budget))
+    if params_before is not None:
+        summary.add_row("Parameters", *_change(params_before, result.model.count_params()))
+    for name, old in result.metrics_before.items():
+        new, label = result.metrics_after[name], f"{data.capitalize()} {name}"
+        if name.endswith("accuracy"):
+            summary.add_row(label, f"{old:.2%}", f"{new:.2%}", f"{100 * (new - old):+.2f} points")
+        else:
+            summary.add_row(label, f"{old:.4g}", f"{new:.4g}", f"{new - old:+.2g}")
+    return summary
+
+
+def _change(before: float, after: float) -> tuple[str, str, str]:
+    return amount(before), amount(after), f"{after / (before or 1):.1%} left"

@@ -176,6 +176,11 @@ class Regularizer(JsonState):
             )
 
 
+def parts_of(regularizer: Regularizer) -> tuple[Any, Analysis]:
+    """Returns its model and its analysis, which are no part of the public interface."""
+    return regularizer._model, regularizer._analysis
+
+
 def _as_float32(strength: Any) -> Any:
     # A number stays one, so that it joins whichever graph the term is in.
     return float(strength) if isinstance(strength, numbers.Real) else tf.cast(strength, tf.float32)

@@ -9,7 +9,6 @@ import numpy as np
 import tensorflow as tf
 
 from morphtools.errors import MorphtoolsError
-from morphtools.graph import libraries
 
 # A resumed run reads a dataset again up to where it stopped, unless that is further than this.
 _MOST_SKIPPED = 20_000
@@ -106,38 +105,6 @@ def first_batch(dataset: tf.data.Dataset, argument: str) -> tuple[Any, Any, Any]
     for batch in dataset.take(1):
         return keras.utils.unpack_x_y_sample_weight(batch)
     raise MorphtoolsError(f"{argument} holds no examples.")
-
-
-def example_shapes(model: Any, x: Any, argument: str) -> list[tuple[int, ...]]:
-    """Returns the shape of one example for each model input, once it is known that they fit."""
-    structure = libraries.of(model).input_structure(model)
-    inputs = keras.tree.flatten(structure)
-    if isinstance(x, dict):
-        names = sorted(structure) if isinstance(structure, dict) else [i.name for i in inputs]
-        if not set(names) <= set(x):
-            raise MorphtoolsError(f"The model takes inputs {names}, but {argument} has {list(x)}.")
-        x = [x[name] for name in names]
-    shapes = [tuple(each.shape) for each in keras.tree.flatten(x)]
-    if len(shapes) != len(inputs):
-        raise MorphtoolsError(
-            f"The model takes {len(inputs)} inputs, but x in {argument} holds {len(shapes)}."
-        )
-    for index, (tensor, shape) in enumerate(zip(inputs, shapes, strict=True)):
-        expected = tf.TensorShape([None, *tensor.shape[1:]])
-        if expected.is_compatible_with(shape):
-            continue
-        if expected[1:].is_compatible_with(shape):
-            advice = "A tf.data.Dataset must be batched: call its batch method."
-        elif expected[-1] == 1 and expected[:-1].is_compatible_with(shape):
-            shapes[index] = (*shape, 1)  # Keras adds a missing last axis of size 1 by itself.
-            continue
-        else:
-            advice = "Reshape or resize the data to fit."
-        raise MorphtoolsError(
-            f"The model's input {tensor.name!r} takes batches of shape {expected}, but "
-            f"{argument} gives {shape}. {advice}"
-        )
-    return [shape[1:] for shape in shapes]
 
 
 def _checked(dataset: tf.data.Dataset, argument: str) -> tf.data.Dataset:

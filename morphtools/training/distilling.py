@@ -44,12 +44,12 @@ class Teacher:
         agree, outputs = Workers(strategy).agree, range(len(trials[0].outputs))
         self._kinds = agree([trials[0].kind(index) for index in outputs])
         ignorance = abs(sum(trial.loss(list(map(blurred, trial.outputs))) for trial in trials))
-        worths = [sum(trial.worth(i, self._kinds[i]) for trial in trials) for i in outputs]
-        gains, distances = np.transpose(worths)
+        worths = [[trial.worth(index, self._kinds[index]) for index in outputs] for trial in trials]
+        gains, distances = np.sum(worths, 0).T
         is_taught = agree((gains > _LEAST_GAIN * ignorance) & (distances > 0))
         # A student that knows nothing pays in distance what it would pay in loss.
         scales = gains / np.maximum(distances, 1e-30) * strategy.num_replicas_in_sync
-        self._scales = {index: max(scales[index], 0) for index in np.flatnonzero(is_taught)}
+        self._scales = {index: max(scales[index], 0) for index in outputs if is_taught[index]}
         self.knows_something = bool(self._scales)
         if self.knows_something:
             with strategy.scope():
@@ -98,7 +98,9 @@ class _Trial:
     def loss(self, outputs: Sequence[tf.Tensor]) -> float:
         x, y, sample_weight = self._batch
         packed = keras.tree.pack_sequence_as(self._structure, list(outputs))
-        return float(libraries.of(self._model).loss_on_host(self._model, x, y, packed, sample_weight))
+        return float(
+            libraries.of(self._model).loss_on_host(self._model, x, y, packed, sample_weight)
+        )
 
     def kind(self, index: int) -> int:
         output = self.outputs[index]

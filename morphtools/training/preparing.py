@@ -1,9 +1,6 @@
 """What `shrink` sets up before its first step."""
 
-import contextlib
 import hashlib
-import math
-from collections.abc import Iterator
 from typing import Any
 
 import keras
@@ -11,12 +8,13 @@ import numpy as np
 import tensorflow as tf
 
 from morphtools.channels.mapping import map_channels
-from morphtools.errors import MorphtoolsError, cause_of, check_amount
+from morphtools.errors import MorphtoolsError, check_amount
 from morphtools.graph import keras_adapter, libraries
 from morphtools.pruning import compiling, gating
 from morphtools.pruning.surgery import Surgery
-from morphtools.training.distilling import Teacher, blurred
+from morphtools.training.distilling import Teacher
 from morphtools.training.loop import Loop
+from morphtools.training.matching import data_errors
 
 _PEAK_LEARNING_RATE = 0.01
 _WARMUP_SHARE = 0.05
@@ -111,40 +109,6 @@ def optimizer_for(model: Any, optimizer: Any, learning_rate: float | None, steps
         peak / warmup, max(1, steps - warmup), warmup_target=float(peak), warmup_steps=warmup
     )
     return optimizers.Adam(schedule)
-
-
-def loss_scale(model: Any, x: Any, y: Any, sample_weight: Any) -> float:
-    """Returns the loss of knowing nothing: of one prediction for a whole batch.
-
-    The model's own loss would not do as a scale: on data that it has learnt, it is near zero.
-    """
-    try:
-        with model.distribute_strategy.scope(), data_errors():
-            guess = keras.tree.map_structure(blurred, model(x, training=False))
-            loss = float(libraries.of(model).loss_on_host(model, x, y, guess, sample_weight))
-            model.reset_metrics()
-    except MorphtoolsError:
-        raise
-    except (TypeError, ValueError) as error:
-        raise MorphtoolsError(
-            f"The model's loss cannot be computed on the first batch of train: {error}"
-        ) from error
-    return (
-        abs(loss) * model.distribute_strategy.num_replicas_in_sync
-        if 0 < abs(loss) < math.inf
-        else 1.0
-    )
-
-
-@contextlib.contextmanager
-def data_errors() -> Iterator[None]:
-    """Rewords what TensorFlow raises on a label out of range, a broken image and the like."""
-    try:
-        yield
-    except (tf.errors.InvalidArgumentError, tf.errors.NotFoundError) as error:
-        raise MorphtoolsError(
-            f"The data could not be read, or does not fit the model: {cause_of(error)}"
-        ) from error
 
 
 def digest(model: Any) -> str:

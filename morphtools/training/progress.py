@@ -1,4 +1,4 @@
-"""Shows how a run is going: a bar on a terminal, and otherwise one line for each epoch."""
+"""Shows how a run is going: as a bar or a line for each epoch, and in TensorBoard."""
 
 from collections.abc import Mapping
 from types import TracebackType
@@ -6,11 +6,16 @@ from types import TracebackType
 from rich import progress
 from rich.console import Console
 
+from morphtools.report.scalars import Scalars
+
 
 class Progress:
     """Writes to standard error, unless `verbose` is false. Use it as a context manager."""
 
-    def __init__(self, epochs: int, steps_per_epoch: int, verbose: bool) -> None:
+    def __init__(
+        self, epochs: int, steps_per_epoch: int, verbose: bool, log_dir: str | None
+    ) -> None:
+        self._scalars = None if log_dir is None else Scalars(log_dir)
         self._epochs, self._steps_per_epoch, self._verbose = epochs, steps_per_epoch, verbose
         self._console = Console(stderr=True, highlight=False)
         self._has_bar = self._console.is_terminal or self._console.is_jupyter
@@ -33,6 +38,13 @@ class Progress:
     ) -> None:
         if not self._bar.disable:
             self._bar.stop()
+        if self._scalars:
+            self._scalars.close()
+
+    def record(self, steps: int, values: Mapping[str, float]) -> None:
+        """Writes scalars for TensorBoard, if there is a folder for them."""
+        if self._scalars:
+            self._scalars.write(steps, values)
 
     def say(self, text: str) -> None:
         """Shows a line of text."""

@@ -6,11 +6,11 @@ import time
 import tensorflow as tf
 
 from morphtools.errors import MorphtoolsError
-from morphtools.training.data import TrainingData
 from morphtools.training.loop import Loop
+from morphtools.training.planning import Plan
 from morphtools.training.progress import Progress
 from morphtools.training.state import Checkpoints, RunState
-from morphtools.training.steering import Steering
+from morphtools.training.stopping import held_signals
 from morphtools.training.workers import Workers
 
 _SECONDS_BETWEEN_SAVES = 600
@@ -24,42 +24,43 @@ class Run:
     """
 
     def __init__(
-        self,
-        strategy: tf.distribute.Strategy,
-        training: TrainingData,
-        validation: tf.data.Dataset | None,
-        steering: Steering,
-        progress: Progress,
-        state: RunState,
-        checkpoints: Checkpoints,
-        steps_per_call: int,
+        self, plan: Plan, progress: Progress, state: RunState, checkpoints: Checkpoints
     ) -> None:
-        dataset = training.batches(state.seed, state.step)
+        strategy = plan.model.distribute_strategy
+        dataset = plan.training.batches(state.seed, state.step)
         self.batches = iter(strategy.experimental_distribute_dataset(dataset))
-        self._steps_per_epoch = training.steps_per_epoch
-        self._validation, self._steering, self._progress = validation, steering, progress
-        self._state, self._checkpoints = state, checkpoints
-        self._steps_per_call, self._workers = steps_per_call, Workers(strategy)
+        self._plan, self._steering, self._progress = plan, plan.steering, progress
+        self._state, self._checkpoints, self._workers = state, checkpoints, Workers(strategy)
 
     def train(self, loop: Loop, until: int) -> None:
-        """Trains until the whole run has taken `until` steps."""
+        """Trains until the whole run has taken `until` steps. A signal to stop saves it first."""
         state, next_save = self._state, time.monotonic() + _SECONDS_BETWEEN_SAVES
         while state.step < until:
-            if self._steering.is_due(state.step):
-                self._steering.run_round(state.step)
-            left_in_epoch = self._steps_per_epoch - state.step % self._steps_per_epoch
-            due = self._steering.steps_until_due(state.step)
-            count = int(min(self._steps_per_call, left_in_epoch, until - state.step, due))
-            self._take_steps(loop, count)
-            state.step += count
-            # Reading a metric is a collective op, so no worker may skip it by its own clock.
-            logs = self._checked_logs(loop)
-            self._progress.update(state.step, logs, self._steering.status())
-            if count == left_in_epoch:
-                self._end_epoch(loop, logs)
-            if count == left_in_epoch or self._workers.agree([time.monotonic() > next_save])[0]:
-                self._checkpoints.save()
-                next_save = time.monotonic() + _SECONDS_BETWEEN_SAVES
+            with held_signals(self._checkpoints.are_kept) as signals:
+                has_ended_epoch = self._advance(loop, until)
+                is_time = time.monotonic() > next_save or bool(signals)
+                if has_ended_epoch or self._workers.any(is_time):
+                    self._checkpoints.save()
+                    next_save = time.monotonic() + _SECONDS_BETWEEN_SAVES
+
+    def _advance(self, loop: Loop, until: int) -> bool:
+        """Takes the steps of one call from the host, and returns whether they end an epoch."""
+        state, plan, steering = self._state, self._plan, self._steering
+        if steering.is_due(state.step):
+            steering.run_round(state.step)
+        left_in_epoch = plan.training.steps_per_epoch - state.step % plan.training.steps_per_epoch
+        due = steering.steps_until_due(state.step)
+        count = int(min(plan.settings.steps_per_call, left_in_epoch, until - state.step, due))
+        self._take_steps(loop, count)
+        state.step += count
+        # Reading a metric is a collective op, so no worker may skip it by its own clock.
+        logs = self._checked_logs(loop)
+        self._progress.update(state.step, logs, steering.status())
+        if count == left_in_epoch:
+            self._end_epoch(loop, logs)
+        logs = state.history[-1] if count == left_in_epoch else logs | steering.logs()
+        self._progress.record(state.step, logs | {"budget": plan.limits[0].budget})
+        return count == left_in_epoch
 
     def _take_steps(self, loop: Loop, count: int) -> None:
         try:
@@ -72,8 +73,8 @@ class Run:
             ) from error
 
     def _end_epoch(self, loop: Loop, logs: dict[str, float]) -> None:
-        if self._validation is not None:
-            logs |= {f"val_{key}": value for key, value in loop.evaluate(self._validation).items()}
+        if (validation := self._plan.validation) is not None:
+            logs |= {f"val_{key}": value for key, value in loop.evaluate(validation).items()}
         loop.reset()
         self._state.history.append(logs | self._steering.logs() | {"penalty": loop.penalty()})
 

@@ -1,32 +1,29 @@
 """Trains a model down to a budget."""
 
 import dataclasses
-import math
 import os
 import warnings
 from typing import Any
 
 import numpy as np
 
-from morphtools.errors import check_count
-from morphtools.graph import keras_adapter, rebuilding
-from morphtools.options import parse_options
+from morphtools import _files
 from morphtools.pruning import compiling
 from morphtools.pruning.cutting import cut
 from morphtools.pruning.result import Result
-from morphtools.pruning.selection import Selector
 from morphtools.regularizers import budgets
-from morphtools.regularizers.analysis import Analysis
-from morphtools.training import data, preparing, statistics
+from morphtools.report import page, timing
+from morphtools.training import matching, preparing, statistics
 from morphtools.training.loop import Loop
+from morphtools.training.planning import Plan, Settings
 from morphtools.training.progress import Progress
 from morphtools.training.run import Run
 from morphtools.training.state import Checkpoints, RunState
-from morphtools.training.steering import Steering
 from morphtools.training.workers import Workers
 
-_SHARE_BEFORE_CUT = 0.5
 _STATISTICS_BATCHES = 50
+
+_Folder = str | os.PathLike[str] | None
 
 
 def shrink(
@@ -48,13 +45,14 @@ def shrink(
     steps_per_epoch: int | None = None,
     steps_per_call: int = 32,
     checkpoint_dir: str | os.PathLike[str] | None = None,
+    log_dir: str | os.PathLike[str] | None = None,
     verbose: bool = True,
     **options: Any,
 ) -> Result:
     """Trains a copy of a model until it fits a budget, and returns it physically smaller.
 
-    The first half of the run trains with the regularizer, at a strength that is steered, and fades
-    the weakest channels to zero. Those are cut, and the second half trains the smaller model.
+    In the first part of the run the least useful channels are chosen a few at a time, and fade to
+    zero. Those are cut, and the rest of the run trains the smaller model.
 
     Args:
         model: A compiled functional or Sequential model of Keras 3 or tf_keras. It is not changed.
@@ -68,6 +66,11 @@ def shrink(
             "tpu_cycles".
         score: What measures a channel's use: "gamma", "group_lasso" or "gate". Gates are put in
             where the model has none, and folded away in the cut.
+        method: What chooses the channels. "saliency" measures what each does for the loss, and is
+            the default. "regularizer" drives the scores down at a steered strength, and is the
+            default for gates and for scores of your own.
+        distill: Whether the given model teaches the smaller one. By default it does if it has been
+            trained, and for as long as it is the better of the two.
         round_to: Layers that shrink keep a multiple of this many channels.
         min_width: Layers that shrink keep at least this many channels.
         optimizer: Its settings are used, in a new optimizer. The default is Adam with a warm-up
@@ -77,6 +80,7 @@ def shrink(
         steps_per_epoch: Needed for a dataset that repeats forever.
         steps_per_call: The most steps that one call from the host runs.
         checkpoint_dir: A folder to save the run to as it goes. The same call resumes from there.
+        log_dir: A folder for `report.html`, and for scalars that TensorBoard shows.
         verbose: Whether to show progress on standard error.
         **options: As for `Regularizer`.
 
@@ -87,100 +91,105 @@ def shrink(
         BudgetError: The budget is below the lowest cost possible. Nothing has been trained.
         MorphtoolsError: The model or the data does not fit, or training diverged.
     """
-    costs = budgets.cost_names(budget, cost)
-    parsed = parse_options(options, score, *costs)
-    method = method or "saliency"
-    check_count("epochs", epochs)
-    check_count("steps_per_call", steps_per_call)
-    check_count("batch_size", batch_size)
-    if steps_per_epoch is not None:
-        check_count("steps_per_epoch", steps_per_epoch)
-    rebuilding.check(model)
-    preparing.check_trainable(model)
+    settings = Settings(
+        budget=budget,
+        epochs=epochs,
+        cost=cost,
+        score=score,
+        method=method,
+        distill=distill,
+        round_to=round_to,
+        min_width=min_width,
+        learning_rate=learning_rate,
+        batch_size=batch_size,
+        steps_per_epoch=steps_per_epoch,
+        steps_per_call=steps_per_call,
+        options=options,
+        optimizer=optimizer,
+    )
+    plan = Plan(model, train, validation_data, settings)
+    result = carry_out(plan, checkpoint_dir, log_dir, verbose)
+    if log_dir is not None and Workers(model.distribute_strategy).is_chief:
+        write_report(os.path.expanduser(log_dir), plan, result)
+    return result
 
-    training = data.for_training(train, batch_size, steps_per_epoch)
-    data.check_split(training, model.distribute_strategy.num_replicas_in_sync)
-    batch = data.first_batch(training.batches(0, 0), "train")
-    shapes = data.example_shapes(model, batch[0], "train")
-    validation = None
-    if validation_data is not None:
-        validation = data.for_validation(validation_data, batch_size)
-        val_x, _, _ = data.first_batch(validation, "validation_data")
-        data.example_shapes(model, val_x, "validation_data")
 
-    steps = epochs * training.steps_per_epoch
-    steps_before_cut = math.ceil(steps * _SHARE_BEFORE_CUT)
-    given = keras_adapter.trace(model, shapes)
-    copying = preparing.working_copy(given, with_gates=score == "gate")
-    copy = copying.model
-    optimizer = preparing.optimizer_for(model, optimizer, learning_rate, steps)
-    compiling.compile_afresh(copy, model, copying.twins, optimizer)
-    analysis = Analysis(keras_adapter.trace(copy, shapes), score, costs[0], options=parsed)
-    selector = Selector(analysis, analysis.scores(), round_to, min_width, costs, method == "saliency")
-    limits = selector.limits(budget)
-    scale = preparing.loss_scale(copy, *batch)
-    steering = Steering(analysis, selector, limits, steps_before_cut, method, scale)
-    teacher = preparing.teacher_for(given, training.batches(0, 0), distill)
-
-    settings = analysis.identity() | {
-        **{f"budget of {each.name}": each.budget for each in limits},
-        **{"epochs": epochs, "steps_per_epoch": training.steps_per_epoch},
-        **{"round_to": round_to, "min_width": min_width, "learning_rate": learning_rate},
-        **{"optimizer": type(optimizer).__name__, "prunable groups": analysis.prunable},
-    }
-    origin = "" if checkpoint_dir is None else preparing.digest(model)
-    strategy = copy.distribute_strategy
-    workers = Workers(strategy)
-    verbose = verbose and workers.is_chief
-    state = RunState(settings, origin, steering)
+def carry_out(plan: Plan, checkpoint_dir: _Folder, log_dir: _Folder, verbose: bool) -> Result:
+    """Runs a plan, or the rest of it. `log_dir` takes the scalars for TensorBoard."""
+    workers = Workers(plan.model.distribute_strategy)
+    origin = "" if checkpoint_dir is None else preparing.digest(plan.model)
+    state = RunState(plan.identity(), origin, plan.steering)
     checkpoints = Checkpoints(checkpoint_dir, state, workers)
-    gates = [each.variable for each in analysis.graph.weights if each.role == "gate"]
-    with Progress(epochs, training.steps_per_epoch, verbose) as progress, preparing.data_errors():
-        for frozen in analysis.frozen:
+    log_dir = os.path.expanduser(log_dir) if log_dir is not None and workers.is_chief else None
+    if log_dir is not None:
+        _files.check_writable(log_dir)
+    lengths = plan.settings.epochs, plan.training.steps_per_epoch
+    progress = Progress(*lengths, verbose and workers.is_chief, log_dir)
+    with progress, matching.data_errors():
+        for frozen in plan.analysis.frozen:
             progress.say(f"Kept whole: {frozen}.")
-        if is_resuming := checkpoints.resume():
-            progress.say(f"Resuming from step {state.step} of {steps}.")
+        if checkpoints.resume():
+            progress.say(f"Resuming from step {state.step} of {plan.steps}.")
         if state.origin != origin:
             warnings.warn(
                 f"The run in {checkpoint_dir} started from other weights than the model's. It goes "
                 "on from its own. To shrink this model, choose another folder.",
-                stacklevel=2,
+                stacklevel=3,
             )
-        run = Run(
-            strategy, training, validation, steering, progress, state, checkpoints, steps_per_call
-        )
-        if state.cut is None:
-            loop = Loop(copy, batch, steering, teacher)
-            checkpoints.track(loop.variables())
-            if validation is not None and not is_resuming:
-                # New gates change the outputs, so then the given model is measured on another copy.
-                plain = preparing.plain_loop(given, batch) if score == "gate" else loop
-                state.metrics_before = plain.evaluate(validation)
-            run.train(loop, until=steps_before_cut)
-        else:
-            # The cut is repeated for its layers, some of whose configs take over a gate's scale.
-            for gate, logits in zip(gates, state.cut["logits"], strict=True):
-                gate.assign(np.float32(logits))
+        return _train(plan, Run(plan, progress, state, checkpoints), state, checkpoints)
 
-        result, surgery = cut(analysis, steering.keep, limits, inputs=batch[0])
-        compiling.carry_optimizer(copy, surgery)
-        loop = Loop(result.model, batch, teacher=teacher)
+
+def write_report(folder: str, plan: Plan, result: Result, data: str = "validation") -> None:
+    """Times both models, and writes the page. `data` names what the metrics were measured on."""
+    steering, analysis = plan.steering, plan.analysis
+    course = page.Course(
+        model_name=plan.model.name,
+        unit=analysis.unit,
+        costs=[(0, analysis.full_cost), *steering.costs, (plan.steps, result.cost_after)],
+        score_name="saliency" if steering.saliency else analysis.score_name,
+        scores=steering.ranks,
+        keep=steering.keep,
+        latency=timing.cpu_latency([plan.model, result.model], plan.batch[0]),
+        params_before=plan.model.count_params(),
+        data=data,
+    )
+    page.write(folder, result, course)
+
+
+def _train(plan: Plan, run: Run, state: RunState, checkpoints: Checkpoints) -> Result:
+    copy, batch, validation = plan.copying.model, plan.batch, plan.validation
+    gates = [each.variable for each in plan.analysis.graph.weights if each.role == "gate"]
+    if state.cut is None:
+        loop = Loop(copy, batch, plan.steering, plan.teacher)
         checkpoints.track(loop.variables())
-        if state.cut is None:
-            state.cut = {
-                "shift": result.output_shift,
-                "logits": [g.numpy().tolist() for g in gates],
-            }
-            checkpoints.save()
-        run.train(loop, until=steps)
+        if validation is not None and not state.step:
+            # New gates change the outputs, so then the given model is measured on another copy.
+            plain = preparing.plain_loop(plan.given, batch) if gates else loop
+            state.metrics_before = plain.evaluate(validation)
+        run.train(loop, until=plan.steps_before_cut)
+    else:
+        # The cut is repeated for its layers, some of whose configs take over a gate's scale.
+        for gate, logits in zip(gates, state.cut["logits"], strict=True):
+            gate.assign(np.float32(logits))
 
-        statistics.refresh(loop, run.batches, min(_STATISTICS_BATCHES, training.steps_per_epoch))
-        loop.average_replicas()
-        metrics_after = {} if validation is None else loop.evaluate(validation)
+    result, surgery = cut(plan.analysis, plan.steering.keep, plan.limits, inputs=batch[0])
+    compiling.carry_optimizer(copy, surgery)
+    loop = Loop(result.model, batch, teacher=plan.teacher)
+    checkpoints.track(loop.variables())
+    if state.cut is None:
+        state.cut = {"shift": result.output_shift, "logits": [g.numpy().tolist() for g in gates]}
+        checkpoints.save()
+    run.train(loop, until=plan.steps)
+
+    statistics.refresh(loop, run.batches, min(_STATISTICS_BATCHES, plan.training.steps_per_epoch))
+    loop.average_replicas()
+    metrics_after = {} if validation is None else loop.evaluate(validation)
     # The run's schedule has decayed to zero, and would make any further training do nothing.
     finals = {id(middle): final for middle, final in surgery.twins}
-    twins = [(first, finals[id(middle)]) for first, middle in copying.twins if id(middle) in finals]
-    compiling.compile_afresh(result.model, model, twins)
+    twins = [
+        (old, finals[id(middle)]) for old, middle in plan.copying.twins if id(middle) in finals
+    ]
+    compiling.compile_afresh(result.model, plan.model, twins)
     return dataclasses.replace(
         result,
         output_shift=state.cut["shift"],

@@ -56,10 +56,12 @@ class Checkpoints:
         self, folder: str | os.PathLike[str] | None, state: RunState, workers: Workers
     ) -> None:
         self._folder = None if folder is None else os.path.expanduser(folder)
+        self.are_kept = folder is not None
         self._state, self._workers = state, workers
         self._pending: str | None = None
         self._manager: tf.train.CheckpointManager | None = None
         self._pairs: list[tuple[tf.Variable, tf.Variable]] = []
+        self._weights: list[tf.Variable] = []
 
     def resume(self) -> bool:
         """Reads the run's state from the last checkpoint, and returns whether there is one."""
@@ -101,6 +103,7 @@ class Checkpoints:
         self._pairs = [
             pair for name in copies for pair in zip(variables[name], copies[name], strict=True)
         ]
+        self._weights = copies["model"]
         checkpoint = tf.train.Checkpoint(run=self._state, **copies)
         if self._pending is not None:
             restore(checkpoint, self._pending)
@@ -113,6 +116,12 @@ class Checkpoints:
         """Writes a checkpoint, which counts only once it is whole."""
         for variable, copy in self._pairs:
             copy.assign(variable.numpy())
+        # The loss shows a bad update only in the step after it.
+        if any(w.dtype.is_floating and tf.reduce_any(tf.math.is_nan(w)) for w in self._weights):
+            raise MorphtoolsError(
+                f"The weights hold NaN after {self._state.step} steps, and are not saved. Check "
+                "the data, or lower learning_rate. The model that was given is unchanged."
+            )
         if self._manager is None or not self._workers.is_chief:
             return
         try:

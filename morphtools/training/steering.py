@@ -35,6 +35,8 @@ class Steering:
 
     Attributes:
         keep: The mask of channels that have not been chosen.
+        ranks: What ranked each channel when it was last considered.
+        costs: The step of each round, and the cost that it left.
         saliency: What ranks the channels under that method.
         strength: What drives the scores down, which then rank the channels, under the other.
     """
@@ -54,6 +56,8 @@ class Steering:
         self._interval = max(1, self._ramp_steps // _ROUNDS)
         self._has_work = any(each.budget < each.full for each in limits)
         self.keep = np.ones(analysis.channels.count, bool)
+        self.ranks = analysis.scores().astype(float)
+        self.costs: list[tuple[int, float]] = []
         self.saliency, self.strength = None, None
         strategy = analysis.graph.model.distribute_strategy
         self._workers = Workers(strategy)
@@ -88,12 +92,15 @@ class Steering:
 
     def state(self) -> dict[str, Any]:
         """Returns what a checkpoint needs, besides the variables."""
-        chosen = {"chosen": np.flatnonzero(~self.keep).tolist()}
-        return chosen | (self.strength.state() if self.strength else {})
+        chosen, ranks = np.flatnonzero(~self.keep).tolist(), self.ranks[np.isfinite(self.ranks)]
+        own = {"chosen": chosen, "ranks": ranks.tolist(), "costs": self.costs}
+        return own | (self.strength.state() if self.strength else {})
 
     def set_state(self, state: dict[str, Any]) -> None:
         """Goes on from a checkpoint."""
         self.keep = ~np.isin(np.arange(len(self.keep)), state["chosen"])
+        self.ranks[np.isfinite(self.ranks)] = state["ranks"]
+        self.costs = [(step, cost) for step, cost in state["costs"]]
         if self.strength:
             self.strength.set_state(state)
 
@@ -123,7 +130,9 @@ class Steering:
             keep = self._selector.fit(scores, self.keep, self._limits)
         else:
             keep = self._selector.approach(scores, self.keep, self._ramp(step))
+        self.ranks[self.keep] = scores[self.keep]
         self.keep = self._workers.agree(keep)
+        self.costs.append((step, self.cost))
         self.fader.fade_all_but(self.keep)
 
     def _ramp(self, step: int) -> list[Limit]:

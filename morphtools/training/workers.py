@@ -17,10 +17,16 @@ class Workers:
         values = np.asarray(values)
         if not self._are_several:
             return values
-        own = tf.constant(values.astype(np.int64) * self.is_chief)
-        shares = self._strategy.run(tf.identity, (own,))
-        total = self._strategy.reduce("SUM", shares, axis=None).numpy()
+        total = self._sum(values.astype(np.int64) * self.is_chief)
         return (total // self._chiefs_replicas()).astype(values.dtype)
+
+    def any(self, flag: bool) -> bool:
+        """Returns whether some worker sets its flag. All must call it at the same point."""
+        return bool(self._sum(np.array(flag, np.int64))) if self._are_several else flag
+
+    def _sum(self, own: np.ndarray) -> np.ndarray:
+        shares = self._strategy.run(tf.identity, (tf.constant(own),))
+        return self._strategy.reduce("SUM", shares, axis=None).numpy()
 
     def _chiefs_replicas(self) -> int:
         # Every worker has equally many.

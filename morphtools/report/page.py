@@ -1,0 +1,91 @@
+"""Writes the report of a run: one HTML page that loads nothing and runs nothing."""
+
+import dataclasses
+import importlib.resources
+
+import jinja2
+import numpy as np
+from markupsafe import Markup
+
+from morphtools import _files, _tables
+from morphtools.pruning.result import Result, summary_table
+from morphtools.report import charts
+from morphtools.report.timing import Latency
+
+NAME = "report.html"
+
+# In a history, but no measure of the model's quality.
+_STEERING = ("cost", "strength", "penalty")
+
+
+@dataclasses.dataclass(frozen=True)
+class Course:
+    """What a report shows besides a result.
+
+    Attributes:
+        costs: Steps, each with the cost from then on.
+        scores: What ranked each channel, and infinity for those that cannot be pruned.
+        keep: The mask of channels that stayed.
+        data: What the result's metrics were measured on.
+    """
+
+    model_name: str
+    unit: str
+    costs: charts.Points
+    score_name: str
+    scores: np.ndarray
+    keep: np.ndarray
+    latency: Latency
+    params_before: int | None = None
+    data: str = "validation"
+
+
+def write(folder: str, result: Result, course: Course) -> None:
+    """Writes the page into a folder."""
+    summary = summary_table(result, course.unit, course.params_before, course.data)
+    if course.latency.seconds:
+        before, after = (1000 * each for each in course.latency.seconds)
+        label = f"CPU latency, batch of {course.latency.batch_size} (ms)"
+        summary.add_row(label, f"{before:.3g}", f"{after:.3g}", f"{after / before:.1%} left")
+    is_ranked = np.isfinite(course.scores)
+    spread = {
+        "kept": course.scores[is_ranked & course.keep],
+        "removed": course.scores[is_ranked & ~course.keep],
+    }
+    source = importlib.resources.files(__package__).joinpath("page.html").read_text("utf-8")
+    text = jinja2.Template(source, autoescape=True, undefined=jinja2.StrictUndefined).render(
+        result=result,
+        course=course,
+        summary=Markup(_tables.html(summary)),
+        figures=[
+            _cost_chart(result, course),
+            *_metric_charts(result, course.data),
+            charts.histogram("Channels by score", course.score_name, spread),
+        ],
+    )
+    _files.write_text(_files.join(folder, NAME), text)
+
+
+def _cost_chart(result: Result, course: Course) -> Markup:
+    scale = 100 / result.cost_before
+    series = {"cost": [(step, scale * cost) for step, cost in course.costs]}
+    if result.budget is not None:
+        series["budget"] = [(step, scale * result.budget) for step in (0, course.costs[-1][0])]
+    return charts.lines("Cost, in percent", "step", series, floor=0)
+
+
+def _metric_charts(result: Result, data: str) -> list[Markup]:
+    history, before = result.history, result.metrics_before
+    evaluated = data if data == "validation" else "after each epoch"
+
+    def by_epoch(name: str) -> list[tuple[float, float]]:
+        return [(epoch, logs[name]) for epoch, logs in enumerate(history, 1) if name in logs]
+
+    def chart(name: str) -> Markup:
+        series = {"training": by_epoch(name), evaluated: by_epoch(f"val_{name}")}
+        if name in before:
+            series["given model"] = [(0, before[name]), (len(history), before[name])]
+        return charts.lines(name, "epoch", series)
+
+    names = dict.fromkeys(name.removeprefix("val_") for logs in history for name in logs)
+    return [chart(name) for name in names if name not in _STEERING]
