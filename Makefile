@@ -5,7 +5,7 @@ OUT ?= runs/demo
 CORE_TESTS := tests/tpu_util_test.py tests/regularizers/regularizer_test.py tests/graph \
 	tests/pruning/prune_test.py tests/training/shrink_test.py tests/training/distributed_test.py::StepTest
 
-.PHONY: demo test test-tpu-tensorflow bench bench-tpu calibrate sweep lint clean
+.PHONY: demo test test-tpu-tensorflow test-installs bench bench-accuracy bench-tpu calibrate sweep lint clean
 
 demo: $(VENV)/.demo
 	$(BIN)/morphtools demo --out "$(OUT)" --overwrite
@@ -17,10 +17,17 @@ test: $(VENV)/.dev
 test-tpu-tensorflow: $(VENV)-2.20/.core
 	$(VENV)-2.20/bin/pytest --numprocesses 2 --dist loadfile $(CORE_TESTS)
 
+test-installs:
+	$(PYTHON) tests/installs.py
+
 bench: $(VENV)/.dev
 	TF_CPP_MIN_LOG_LEVEL=3 $(BIN)/python -m benchmarks.regularizer_speed
 	TF_CPP_MIN_LOG_LEVEL=3 $(BIN)/python -m benchmarks.pruning_speed
 	TF_CPP_MIN_LOG_LEVEL=3 $(BIN)/python -m benchmarks.profile_speed
+	TF_CPP_MIN_LOG_LEVEL=3 $(BIN)/python -m benchmarks.epoch_speed
+
+bench-accuracy: $(VENV)/.bench
+	TF_CPP_MIN_LOG_LEVEL=3 $(BIN)/python -m benchmarks.accuracy
 
 bench-tpu: $(VENV)/.dev
 	TF_CPP_MIN_LOG_LEVEL=3 $(BIN)/python -m benchmarks.tpu_resnet
@@ -44,7 +51,7 @@ $(BIN)/pip:
 	$(PYTHON) -m venv $(VENV)
 
 # One stamp file for each extra, so that pip runs again only when the requirements change.
-$(VENV)/.demo $(VENV)/.dev: $(VENV)/.%: pyproject.toml | $(BIN)/pip
+$(VENV)/.bench $(VENV)/.demo $(VENV)/.dev: $(VENV)/.%: pyproject.toml | $(BIN)/pip
 	$(BIN)/pip install --quiet --disable-pip-version-check --editable ".[$*]"
 	touch $@
 

@@ -4,6 +4,7 @@ import contextlib
 import json
 import os
 import pathlib
+import re
 import tempfile
 import uuid
 from collections.abc import Iterator, Sequence
@@ -105,6 +106,10 @@ def read_json(path: str | os.PathLike[str]) -> Any:
     except json.JSONDecodeError as error:
         line = error.doc.splitlines()[error.lineno - 1 : error.lineno]
         near = "".join(line)[max(0, error.colno - 40) : error.colno + 20].strip()
-        raise MorphtoolsError(f"{path} is not valid JSON: {error}, near {near!r}.") from error
+        comma = re.search(r'("[^"]*"\s*:\s*\d+),(\d+)', near)
+        advice = f" For a decimal point write {comma[1]}.{comma[2]}" if comma else ""
+        raise MorphtoolsError(
+            f"{path} is not valid JSON: {error}, near {near!r}.{advice}"
+        ) from error
     except (ValueError, RecursionError) as error:
         raise MorphtoolsError(f"{path} is not valid JSON: {error}.") from error

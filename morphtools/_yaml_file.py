@@ -3,15 +3,16 @@
 import codecs
 import pathlib
 import re
-from typing import Any, TypeVar
+from typing import Annotated, Any, TypeVar
 
 import pydantic
 import yaml
 
-from morphtools import _limits
+from morphtools import _amounts, _limits
 from morphtools.errors import MorphtoolsError, suggestion
 
 Schema = TypeVar("Schema", bound=pydantic.BaseModel)
+Count = Annotated[int, pydantic.Field(ge=1), pydantic.BeforeValidator(_amounts.number)]
 
 
 class _Loader(yaml.BaseLoader):

@@ -2,6 +2,7 @@
 
 import contextlib
 import io
+import json
 import pathlib
 
 import tensorflow as tf
@@ -29,3 +30,14 @@ def write(model, kind, folder):
     else:
         model.save(str(path))
     return path
+
+
+def outline(content):
+    """Returns the keys and types of JSON content, without its values."""
+    if isinstance(content, dict):
+        return {key: outline(value) for key, value in content.items()}
+    return [outline(each) for each in content[:1]] if isinstance(content, list) else type(content)
+
+
+def stored_outline(name):
+    return outline(json.loads((pathlib.Path(__file__).parent / "samples" / name).read_text()))

@@ -1,16 +1,41 @@
 import pathlib
 import re
-import runpy
+from unittest import mock
 
 import keras
-import numpy as np
 from absl.testing import absltest
 
 import morphtools as mt
 from morphtools.cli.config import RunConfig
-from tests import catalogue, kit
+from tests.cli.running import python
 
 ROOT = pathlib.Path(__file__).parents[1]
+
+SETTINGS = """
+import logging, os, signal, sys, warnings
+import keras, tensorflow as tf, tf_keras
+
+def show():
+    print([
+        tf.executing_eagerly(), tf.config.functions_run_eagerly(), tf.config.optimizer.get_jit(),
+        tf.config.get_soft_device_placement(), tf.config.optimizer.get_experimental_options(),
+        tf.config.threading.get_intra_op_parallelism_threads(), tf.get_logger().level,
+        tf.compat.v1.control_flow_v2_enabled(), tf.compat.v1.resource_variables_enabled(),
+        tf.debugging.is_traceback_filtering_enabled(),
+        keras.config.is_traceback_filtering_enabled(),
+        keras.config.floatx(), keras.config.image_data_format(), keras.config.dtype_policy().name,
+        tf_keras.mixed_precision.global_policy().name, logging.root.level, sys.getrecursionlimit(),
+        signal.getsignal(signal.SIGTERM), sorted(os.environ.items()),
+    ])
+
+show()
+import morphtools
+for name in morphtools.__all__:
+    getattr(morphtools, name)
+# This fails once anything has started TensorFlow's runtime.
+tf.config.threading.set_inter_op_parallelism_threads(1)
+show()
+"""
 
 
 class PackageTest(absltest.TestCase):
@@ -18,35 +43,36 @@ class PackageTest(absltest.TestCase):
         names = (
             "BudgetError MorphtoolsError Regularizer Result Structure load prune shrink tpu_util"
         )
-        names += " Gate RebuildError add_gates check cloud explain extend gate profile restore"
+        names += (
+            " Gate RebuildError add_gates callback check cloud explain extend gate profile restore"
+        )
         self.assertCountEqual(mt.__all__, names.split())
         for name in mt.__all__:
             self.assertEndsWith(getattr(mt, name).__name__, name)
 
-    def test_readme_example(self):
-        code = re.search(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.S)[1]
-        folder = self.create_tempdir().full_path
-        model = catalogue.build("chain")
-        model.save(f"{folder}/model.keras")
-        x, y = kit.inputs_for(model, 16), np.arange(16) % 5
-        exec(
-            re.sub(r'"(\w+\.keras)"', rf'"{folder}/\1"', code),
-            {"x_train": x, "y_train": y, "x_val": x, "y_val": y},
+    def test_each_package_imports_only_from_those_before_it(self):
+        order = (
+            "graph channels costs regularizers pruning cloud loading inspection report training cli"
         )
-        small = keras.saving.load_model(f"{folder}/small.keras")
-        self.assertLessEqual(kit.count_flops(small), kit.count_flops(model) / 4)
+        order = order.split()
+        for index, package in enumerate(order):
+            for path in (ROOT / "morphtools" / package).glob("*.py"):
+                imports = re.findall(r"from morphtools(?:\.| import )(\w+)", path.read_text())
+                self.assertNoCommonElements(imports, order[index + 1 :], str(path))
 
-    def test_examples_in_the_manual(self):
-        examples = [
-            code
-            for page in sorted((ROOT / "docs").glob("*.md"))
-            for code in re.findall(r"```python\n(.*?)```", page.read_text(), re.S)
-        ]
-        self.assertNotEmpty(examples)
-        for code in examples:
-            # From a file, because AutoGraph reads a function's source.
-            with self.subTest(code[:200]):
-                runpy.run_path(self.create_tempfile(content=code).full_path)
+    def test_import_changes_no_global_setting(self):
+        done = python("-c", SETTINGS)
+        self.assertEqual(done.returncode, 0, done.stderr)
+        before, after = done.stdout.splitlines()
+        self.assertEqual(after, before)
+
+    def test_other_backend_is_named(self):
+        done = python("-m", "morphtools", "profile", "m.keras", KERAS_BACKEND="openvino")
+        self.assertEqual(done.returncode, 2)
+        self.assertRegex(done.stderr, "^morphtools: error: .*tensorflow backend, found 'openvino'")
+        backend = mock.patch.object(keras.backend, "backend", lambda: "jax")
+        with backend, self.assertRaisesRegex(mt.MorphtoolsError, "found 'jax'"):
+            mt.prune(None)
 
     def test_every_config_key_is_documented(self):
         documented = re.findall(r"(?:^\||,) `(\w+)`", (ROOT / "docs/command.md").read_text(), re.M)

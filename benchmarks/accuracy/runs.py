@@ -12,7 +12,7 @@ import time
 from typing import Any, NamedTuple
 
 FINAL = pathlib.Path("benchmarks/data/accuracy.jsonl")
-TUNING = pathlib.Path("runs/accuracy/tuning.jsonl")
+TUNING = pathlib.Path("benchmarks/data/accuracy_tuning.jsonl")
 
 _ONE_THREAD = ("OMP_NUM_THREADS", "TF_NUM_INTRAOP_THREADS", "TF_NUM_INTEROP_THREADS")
 

@@ -18,7 +18,25 @@ FORMAT = "morphtools.structure"
 _Count = Annotated[int, pydantic.Field(ge=0, strict=True)]
 
 
-class _Layer(pydantic.BaseModel, extra="forbid"):
+class _Section(pydantic.BaseModel):
+    """An object whose keys may be in any letter case."""
+
+    @pydantic.model_validator(mode="before")
+    @classmethod
+    def _known_keys(cls, content: Any) -> Any:
+        if not isinstance(content, dict):
+            return content
+        lowered: dict[str, Any] = {}
+        for key, value in content.items():
+            if (name := str(key).lower()) not in cls.model_fields:
+                raise ValueError(f"unknown key {key!r}. {suggestion(name, cls.model_fields)}")
+            if name in lowered:
+                raise ValueError(f"the key {name!r} is repeated. Keep one of them")
+            lowered[name] = value.lower() if name == "format" and isinstance(value, str) else value
+        return lowered
+
+
+class _Layer(_Section):
     width: _Count
     original_width: _Count
     kept: list[_Count]
@@ -31,7 +49,7 @@ class _Layer(pydantic.BaseModel, extra="forbid"):
         return self
 
 
-class _File(pydantic.BaseModel, extra="forbid"):
+class _File(_Section):
     format: Literal["morphtools.structure"]
     version: Literal[1]
     layers: dict[str, _Layer]
@@ -85,8 +103,11 @@ class Structure(dict[str, int]):
         except pydantic.ValidationError as error:
             problem = error.errors()[0]
             place = ".".join(map(str, problem["loc"])) or "the top level"
+            cause = f"{problem['msg'].removeprefix('Value error, ').rstrip('.')}.".replace(
+                "?.", "?"
+            )
             raise MorphtoolsError(
-                f"{origin} is not a structure file of version 1. At {place}: {problem['msg']}."
+                f"{origin} is not a structure file of version 1. At {place}: {cause}"
             ) from error
         kept = {name: layer.kept for name, layer in layers.items()}
         return cls(kept, {name: layer.original_width for name, layer in layers.items()})

@@ -9,8 +9,8 @@ from typing import Annotated, Any, Literal
 
 import pydantic
 
-from morphtools._yaml_file import keyword, listed, read_settings, validate
-from morphtools.cli import amounts
+from morphtools import _amounts
+from morphtools._yaml_file import Count, keyword, listed, read_settings, validate
 
 VERSION = 1
 
@@ -59,9 +59,9 @@ _Method = Literal["saliency", "regularizer"]
 _Precision = Literal["float32", "mixed_bfloat16"]
 Keyword = Annotated[str, pydantic.BeforeValidator(keyword)]
 Names = Annotated[list[str] | None, pydantic.BeforeValidator(listed)]
-Number = Annotated[float, pydantic.BeforeValidator(amounts.number)]
+_AS_NUMBER = pydantic.BeforeValidator(_amounts.number)
+Number = Annotated[float, _AS_NUMBER]
 Positive = Annotated[Number, pydantic.Field(gt=0)]
-Count = Annotated[int, pydantic.Field(ge=1), pydantic.BeforeValidator(amounts.number)]
 
 
 class RunConfig(pydantic.BaseModel):
@@ -72,7 +72,7 @@ class RunConfig(pydantic.BaseModel):
     version: Count = VERSION
     model: Source
     data: Source
-    budget: Annotated[float, pydantic.Field(gt=0), pydantic.BeforeValidator(amounts.budget)]
+    budget: Annotated[float, pydantic.Field(gt=0), pydantic.BeforeValidator(_amounts.budget)]
     out: Annotated[pathlib.Path | str, pydantic.PlainValidator(_path)]
     epochs: Count = 3
     batch_size: Count = 64
@@ -103,7 +103,7 @@ class RunConfig(pydantic.BaseModel):
     devices: Names = None
     precision: Annotated[_Precision | None, pydantic.BeforeValidator(keyword)] = None
     steps_per_call: Count = 32
-    seed: Annotated[int, pydantic.Field(ge=0, lt=2**31)] = 0
+    seed: Annotated[int, pydantic.Field(ge=0, lt=2**31), _AS_NUMBER] = 0
 
     @pydantic.field_validator("version")
     @classmethod

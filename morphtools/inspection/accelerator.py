@@ -8,6 +8,7 @@ from typing import Annotated, Literal
 import pydantic
 
 from morphtools import _yaml_file
+from morphtools._yaml_file import Count
 from morphtools.graph.flat import FlatGraph
 from morphtools.inspection import steps as stepping
 from morphtools.inspection.patterns import Pattern, known_kind
@@ -16,7 +17,6 @@ from morphtools.inspection.steps import Step
 
 VERSION = 1
 
-_Count = Annotated[int, pydantic.Field(ge=1)]
 _Listed = pydantic.BeforeValidator(_yaml_file.listed)
 _Patterns = dict[str, Annotated[Pattern, pydantic.PlainValidator(Pattern.parse)]]
 
@@ -26,9 +26,9 @@ class Target(pydantic.BaseModel, extra="forbid"):
 
     version: Annotated[int, pydantic.Field(ge=1, le=VERSION)] = VERSION
     name: str
-    max_inputs: _Count | None = None
-    max_outputs: _Count | None = None
-    input_ranks: Annotated[list[_Count] | None, _Listed] = None
+    max_inputs: Count | None = None
+    max_outputs: Count | None = None
+    input_ranks: Annotated[list[Count] | None, _Listed] = None
     data_format: Annotated[
         Literal["channels_first", "channels_last"] | None,
         pydantic.BeforeValidator(_yaml_file.keyword),

@@ -11,12 +11,11 @@ from morphtools.graph import libraries
 from morphtools.training.workers import Workers
 
 _TEMPERATURE = 2.0
-# How much the teacher counts, against 1 for the labels.
+# How much a faultless teacher counts, against 1 for the labels.
 _WEIGHT = 3.0
-# An output is taught if it saves this share of the loss of knowing nothing.
-_LEAST_GAIN = 0.05
+# A model that saves less than this share of the loss of knowing nothing may just be lucky.
+_LEAST_SKILL = 0.25
 _LEAD_STEPS = 100
-_GUARD = True
 _NUMBERS, _LOGITS, _PROBABILITIES = range(3)
 
 
@@ -29,14 +28,17 @@ class Teacher:
     Args:
         model: A compiled copy of the given model.
         batches: A few training batches, as (x, y, sample_weight).
+        gives_way: Whether teaching pauses while the student is the better of the two.
 
     Attributes:
-        knows_something: Whether it does better on some output than a guess that ignores the input.
-        lead: A running mean of the student's loss minus the teacher's. Below zero, teaching pauses.
+        knows_something: Whether it does clearly better than a guess that ignores the input.
+        lead: A running mean of the student's loss minus the teacher's.
     """
 
-    def __init__(self, model: Any, batches: Sequence[tuple[Any, Any, Any]]) -> None:
-        self._model, self._internals = model, libraries.of(model)
+    def __init__(
+        self, model: Any, batches: Sequence[tuple[Any, Any, Any]], gives_way: bool
+    ) -> None:
+        self._model, self._internals, self._gives_way = model, libraries.of(model), gives_way
         strategy = model.distribute_strategy
         with strategy.scope():
             trials = [_Trial(model, *batch) for batch in batches]
@@ -46,7 +48,9 @@ class Teacher:
         ignorance = abs(sum(trial.loss(list(map(blurred, trial.outputs))) for trial in trials))
         worths = [[trial.worth(index, self._kinds[index]) for index in outputs] for trial in trials]
         gains, distances = np.sum(worths, 0).T
-        is_taught = agree((gains > _LEAST_GAIN * ignorance) & (distances > 0))
+        skill = float(np.clip(gains.sum() / (ignorance or np.inf), 0, 1))
+        is_taught = agree((skill > _LEAST_SKILL) & (gains > 0) & (distances > 0))
+        self._weight = _WEIGHT * skill**2
         # A student that knows nothing pays in distance what it would pay in loss.
         scales = gains / np.maximum(distances, 1e-30) * strategy.num_replicas_in_sync
         self._scales = {index: max(scales[index], 0) for index in outputs if is_taught[index]}
@@ -70,7 +74,7 @@ class Teacher:
             for index, scale in self._scales.items()
         ]
         distance = tf.nn.scale_regularization_loss(tf.add_n(distances))
-        weight = tf.where(self.lead >= 0, _WEIGHT, 0.0) if _GUARD else _WEIGHT
+        weight = tf.where(self.lead >= 0, self._weight, 0.0) if self._gives_way else self._weight
         return tf.cast((tf.cast(loss, tf.float32) + weight * distance) / (1 + weight), loss.dtype)
 
     def update(self, lead: tf.Tensor) -> None:

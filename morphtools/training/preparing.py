@@ -73,11 +73,11 @@ def teacher_for(
             examples += keras.tree.flatten(batch)[0].shape[0]
             if examples >= _TRIAL_EXAMPLES:
                 break
-        teacher = Teacher(_plain_copy(graph), tried)
+        teacher = Teacher(_plain_copy(graph), tried, gives_way=distill is None)
     if distill and not teacher.knows_something:
         raise MorphtoolsError(
             f"Model {graph.model.name!r} has nothing to teach: on the first batches its loss is "
-            "hardly below that of one guess for a whole batch. Train it first, shuffle the data, "
+            "not far below that of one guess for a whole batch. Train it first, shuffle the data, "
             "or leave out distill."
         )
     return teacher if teacher.knows_something else None

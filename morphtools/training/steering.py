@@ -19,7 +19,6 @@ from morphtools.training.workers import Workers
 _ROUNDS = 50
 _FADE_STEPS = 30
 _SALIENCY_STEPS = 30
-_BOTH = False
 
 
 class Steering:
@@ -66,7 +65,7 @@ class Steering:
             if method == "saliency":
                 span = max(_SALIENCY_STEPS, self._interval)
                 self.saliency = Saliency(analysis, analysis.score_name == "gamma", span)
-            if method != "saliency" or _BOTH:
+            else:
                 self.strength = Strength(analysis, loss_scale)
                 if not self._has_work:
                     self.strength.stop()

@@ -20,7 +20,8 @@ class StructureFileTest(parameterized.TestCase):
     @parameterized.parameters("utf-8-sig", "utf-16")
     def test_as_windows_saves_it(self, encoding):
         file = self.create_tempfile()
-        file.write_bytes(SAMPLE.read_text().replace("\n", "\r\n").encode(encoding))
+        text = SAMPLE.read_text().replace("width", "Width").replace("morphtools", "MorphTools")
+        file.write_bytes(text.replace("\n", "\r\n").encode(encoding))
         self.assertEqual(mt.Structure.load(file.full_path).kept, mt.Structure.load(SAMPLE).kept)
 
     @parameterized.parameters(
@@ -29,6 +30,9 @@ class StructureFileTest(parameterized.TestCase):
         ('"version": 1', '"version": 2', "At version"),
         ('"logits"', '"conv"', "'conv' is repeated"),
         ("}", "", "not valid JSON"),
+        ('"kept"', '"kpet"', "layers.conv: unknown key 'kpet'. Did you mean 'kept'"),
+        ('"width": 4', '"width": 4, "Width": 4', "'width' is repeated"),
+        ('"width": 4', '"width": 4,5', 'write "width": 4.5'),
     )
     def test_damage(self, old, new, message):
         file = self.create_tempfile("s.json", SAMPLE.read_text().replace(old, new))

@@ -1,5 +1,3 @@
-import contextlib
-import io
 import json
 import pathlib
 import sys
@@ -11,10 +9,9 @@ import tensorflow as tf
 from absl.testing import parameterized
 from keras import layers
 
-from morphtools.cli import main
-from tests import kit
-
-SAMPLES = pathlib.Path(__file__).parents[1] / "samples"
+from morphtools import _limits
+from tests import formats, kit
+from tests.cli.running import run
 
 # Dark images are class 0, and bright ones class 1.
 LABELS = np.arange(40) % 2
@@ -28,13 +25,6 @@ def tiny_model(activation=None):
     x = image = keras.Input((4, 4, 1))
     x = layers.Flatten()(kit.conv(x, 8, "conv"))
     return keras.Model(image, layers.Dense(2, activation, name="logits")(x))
-
-
-def outline(content):
-    """Returns the keys and types of JSON content, without its values."""
-    if isinstance(content, dict):
-        return {key: outline(value) for key, value in content.items()}
-    return outline(content[0]) if isinstance(content, list) else type(content)
 
 
 class ShrinkCommandTest(parameterized.TestCase, tf.test.TestCase):
@@ -57,17 +47,16 @@ class ShrinkCommandTest(parameterized.TestCase, tf.test.TestCase):
             path = self.folder / subfolder / names[label] / f"{index}.png"
             path.parent.mkdir(parents=True, exist_ok=True)
             path.write_bytes(tf.io.encode_png(image).numpy())
-        (path.parent / "notes.txt").touch()
+        for stray in ("notes.txt", "._0.png", "../.DS_Store", "../.ipynb_checkpoints/0.png"):
+            (path.parent / stray).parent.mkdir(exist_ok=True)
+            (path.parent / stray).touch()
 
     def command(self, *flags, **settings):
         defaults = {"model": "net.keras", "data": "data.npz", "budget": "50%", "out": "out"}
         settings = defaults | {"epochs": 3, "batch_size": 4} | settings
         config = self.folder / "run.yaml"
         config.write_text("".join(f"{key}: {value}\n" for key, value in settings.items()))
-        output = io.StringIO()
-        with contextlib.redirect_stdout(output), contextlib.redirect_stderr(output):
-            status = main.main(["shrink", str(config), *flags])
-        return status, output.getvalue()
+        return run("shrink", config, *flags)
 
     def succeed(self, *flags, scale=1.0, **settings):
         status, output = self.command(*flags, **settings)
@@ -89,12 +78,13 @@ class ShrinkCommandTest(parameterized.TestCase, tf.test.TestCase):
     def test_file_and_npz_give_files_of_the_stored_formats(self):
         self.assertEqual(self.succeed()["evaluated_on"], "validation")
         names = sorted(path.name for path in self.out.iterdir())
-        self.assertEqual(names, ["metrics.json", "model.keras", "structure.json"])
+        self.assertEqual(
+            names, ["metrics.json", "model.keras", "report.html", "structure.json", "tensorboard"]
+        )
         for name in ("metrics", "structure"):
             written = json.loads((self.out / f"{name}.json").read_text())
-            stored = json.loads((SAMPLES / f"{name}_v1.json").read_text())
-            self.assertEqual(outline(written), outline(stored))
-            self.assertEqual((written["format"], written["version"]), (stored["format"], 1))
+            self.assertEqual(formats.outline(written), formats.stored_outline(f"{name}_v1.json"))
+            self.assertEqual((written["format"], written["version"]), (f"morphtools.{name}", 1))
         self.assertLen(written["layers"]["conv"]["kept"], 4)
 
     def test_functions_and_a_loss_from_the_config(self):
@@ -185,7 +175,31 @@ class ShrinkCommandTest(parameterized.TestCase, tf.test.TestCase):
         self.save_images("images/test", ("dark", "bright"))
         self.fail_with("differ in: bright, light", data="images")
         (self.folder / "images/train/dark/0.png").write_text("no image")
-        self.fail_with("could not be read.*image file format", data="images/train")
+        self.fail_with("0.png is no image", data="images/train")
+
+    def test_dry_run_prints_the_config_with_its_flags_and_writes_nothing(self):
+        status, output = self.command("--dry_run", "--budget", "40%", "--keep", "logits")
+        config, end = json.JSONDecoder().raw_decode(output)
+        self.assertEqual((status, config["budget"], config["keep"]), (0, 0.4, ["logits"]))
+        self.assertEqual((config["epochs"], config["out"]), (3, str(self.out)))
+        self.assertIn("30 steps would take the cost from 2,816 to 1,126 FLOPs", output[end:])
+        self.assertFalse(self.out.exists())
+
+    def test_dry_run_names_a_mismatch(self):
+        self.save_arrays(x=IMAGES, y=LABELS + 1)
+        self.assertRegex(self.command("--dry_run")[1], "tells 2 classes apart.* the label 2")
+        self.save_arrays(x=IMAGES[:, :3], y=LABELS)
+        self.assertRegex(self.command("--dry_run")[1], r"\(None, 4, 4, 1\), but train gives")
+        self.assertRegex(self.command("--epochs", "1,5")[1], r"(?s)--epochs.*Write 1\.5")
+
+    def test_float_images_with_one_hot_labels_for_a_sparse_loss(self):
+        self.save_arrays(x=IMAGES[:39] / 255, y=np.eye(2)[LABELS[:39]])
+        self.succeed(scale=1 / 255)
+
+    def test_npz_that_unpacks_past_the_limit(self):
+        self.save_arrays(x=np.zeros(2**20), y=LABELS)
+        with mock.patch.object(_limits, "UNPACKED_BYTES", 2**20):
+            self.fail_with("data.npz unpacks to")
 
 
 if __name__ == "__main__":

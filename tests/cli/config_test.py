@@ -34,7 +34,9 @@ class ConfigTest(parameterized.TestCase):
                 "round_to": 8,
                 "min_width": 1,
                 "trust": False,
-                **dict.fromkeys(["tpu", "zone", "project", "devices", "precision"]),
+                **dict.fromkeys(
+                    ["tpu", "zone", "project", "devices", "precision", "method", "distill"]
+                ),
                 "steps_per_call": 32,
                 "cost": "latency",
                 "score": "group_lasso",
@@ -102,11 +104,22 @@ class ConfigTest(parameterized.TestCase):
         ("model: !!python/object/apply:os.getcwd []\ndata: a:b\nbudget: 1", "expected a path"),
         ("```yaml\nbudget: 1\n```", "line 1: .* reads: '```yaml'"),
         ("", "key: value"),
+        (f"{SOURCES}budget: 1\nmethod: Salience", "Did you mean 'saliency'"),
         (b"model: caf\xe9", "Save it as UTF-8"),
     )
     def test_mistakes_name_the_file_and_the_key(self, content, message):
         with self.assertRaisesRegex(MorphtoolsError, f"(?s)run.yaml.*{message}"):
             self.read(content)
+
+    def test_limits_on_size_nesting_and_aliases(self):
+        doubling = "".join(f"k{i + 1}: &a{i + 1} [{f'*a{i},' * 9}]\n" for i in range(12))
+        for content, message in (
+            ("#" * (2**20 + 1), "limit of 1 MiB"),
+            (f"keep: {'[' * 5000}{']' * 5000}", "nested more than 20"),
+            (f"k0: &a0 [x]\n{doubling}", "more than 100,000 values"),
+        ):
+            with self.assertRaisesRegex(MorphtoolsError, f"run.yaml.*{message}"):
+                self.read(content)
 
 
 if __name__ == "__main__":

@@ -1,12 +1,14 @@
+import gzip
 import json
+import os
 import pathlib
-import subprocess
-import sys
+from unittest import mock
 
 from absl.testing import absltest
 
 from morphtools.cli import runs
 from morphtools.cli.config import RunConfig, read_config
+from tests.cli.running import python, run
 
 ROOT = pathlib.Path(__file__).parents[2]
 
@@ -35,19 +37,19 @@ print(json.dumps(found))
 """
 
 
-def python(*arguments, cwd=None):
-    return subprocess.run([sys.executable, *arguments], cwd=cwd, capture_output=True, text=True)
-
-
 class DemoTest(absltest.TestCase):
     def test_demo_meets_its_budget_and_keeps_its_accuracy(self):
         folder = pathlib.Path(self.create_tempdir().full_path)
-        run = python("-m", "morphtools", "demo", "--out", "run", cwd=folder)
-        self.assertEqual(run.returncode, 0, run.stderr)
+        done = python("-m", "morphtools", "demo", "--out", "run", cwd=folder)
+        self.assertEqual(done.returncode, 0, done.stderr)
 
         measured = python("-c", MEASURE, "run/seed.keras", "run/model.keras", cwd=folder)
         self.assertEqual(measured.returncode, 0, measured.stderr)
-        self.assertNotIn("UserWarning", run.stderr + measured.stderr)
+        self.assertNotIn("UserWarning", measured.stderr)
+        # Piped, it has none of TensorFlow's messages, and no bar or colour.
+        ours = ("Training a", "Shrinking it", "epoch ")
+        self.assertEmpty([line for line in done.stderr.splitlines() if not line.startswith(ours)])
+        self.assertNotRegex(done.stdout + done.stderr, "[\x1b\r━]")
         seed, small = json.loads(measured.stdout)
         self.assertBetween(small["flops"] / seed["flops"], 0.24, 0.25)
         self.assertGreater(seed["accuracy"], 0.98)
@@ -59,7 +61,7 @@ class DemoTest(absltest.TestCase):
             self.assertAlmostEqual(metrics[side]["metrics"]["accuracy"], model["accuracy"], 5)
         layers = json.loads((folder / "run/structure.json").read_text())["layers"]
         self.assertEqual({name: layer["width"] for name, layer in layers.items()}, small["widths"])
-        self.assertRegex(run.stdout, f"FLOPs +{seed['flops']:,} +{small['flops']:,}")
+        self.assertRegex(done.stdout, f"FLOPs +{seed['flops']:,} +{small['flops']:,}")
 
     def test_example_config_is_the_demo(self):
         example = read_config(ROOT / "configs/digits.yaml")
@@ -68,13 +70,31 @@ class DemoTest(absltest.TestCase):
         demo = RunConfig.model_validate(settings, context={"folder": ROOT / "configs"})
         self.assertEqual(example, demo)
 
+    def test_fashion_mnist_config_on_a_folder_of_the_users(self):
+        folder = self.create_tempdir()
+        for name, size in (("images-idx3", 16 + 20 * 28 * 28), ("labels-idx1", 8 + 20)):
+            content = gzip.compress(bytes(index % 7 for index in range(size)))
+            folder.create_file(f"train-{name}-ubyte.gz", content, "wb")
+        with mock.patch.dict(os.environ, FASHION_MNIST=folder.full_path):
+            flags = "--dry_run", "--model", "fashion_mnist:resnet", "--out", folder.full_path
+            config = ROOT / "configs/fashion_mnist.yaml"
+            status, text = run(
+                "shrink", config, *flags, "--loss", "sparse_categorical_crossentropy"
+            )
+        self.assertEqual((status, "3 steps would take" in text), (0, True), text)
+
     def test_help_and_config_errors_come_without_tensorflow(self):
-        for arguments, status in ((["--help"], 0), (["shrink", "absent.yaml"], 2), ([], 2)):
-            run = python("-X", "importtime", "-m", "morphtools", *arguments)
-            self.assertEqual(run.returncode, status)
-            self.assertIn("morphtools.cli", run.stderr)
-            self.assertNotIn("tensorflow", run.stderr)
-            self.assertNotIn("Traceback", run.stderr)
+        for arguments, status in (
+            (["--help"], 0),
+            (["--version"], 0),
+            (["shrink", "no.yaml"], 2),
+            ([], 2),
+        ):
+            done = python("-X", "importtime", "-m", "morphtools", *arguments)
+            self.assertEqual(done.returncode, status)
+            self.assertIn("morphtools.cli", done.stderr)
+            self.assertNotIn("tensorflow", done.stderr)
+            self.assertNotIn("Traceback", done.stderr)
 
 
 if __name__ == "__main__":

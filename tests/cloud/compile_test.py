@@ -22,9 +22,9 @@ class CompileTest(parameterized.TestCase, tf.test.TestCase):
     def test_whole_shrink_step_on_three_chips(self):
         model = catalogue.build("residual")
         model.compile("sgd", "mse", metrics=["mae"], jit_compile=True)
-        loop, batch, _ = steps.before_the_cut(model, "tpu_cycles")
         with compiler.running() as compile_for:
-            for chip in ("v4", "v5e", "v6e"):
+            for chip, method in (("v4", "regularizer"), ("v5e", "saliency"), ("v6e", "saliency")):
+                loop, batch, _ = steps.before_the_cut(model, "tpu_cycles", method=method)
                 compiled = compile_for(chip, loop.train_step, batch)
                 self.assertTrue(compiled.ok, compiled)
                 self.assertEqual(compiled.unestimated, 0)
@@ -38,6 +38,7 @@ class CompileTest(parameterized.TestCase, tf.test.TestCase):
         status, text = run("tpu", "compile", path, "--chip", "v5e", "--batch_size", 128, "--json")
         inference = json.loads(text)
         self.assertEqual((status, inference["fits"]), (0, True))
+        self.assertEqual(formats.outline(inference), formats.stored_outline("compile_v1.json"))
         self.assertBetween(
             inference["hbm_bytes"] / (4 * (model.count_params() + 128 * 512)), 1, 1.5
         )

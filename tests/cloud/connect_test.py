@@ -14,7 +14,10 @@ from oauth2client import client as oauth
 
 import morphtools as mt
 from morphtools.cloud import connecting, health
-from tests import devices  # noqa: F401
+from tests import (
+    devices,  # noqa: F401
+    formats,
+)
 from tests.cli.running import run
 from tests.cloud import api_server
 
@@ -108,6 +111,9 @@ class NamedTpuTest(parameterized.TestCase, tf.test.TestCase):
         self.assertEqual((first, second), (1, 0), text)
         self.assertIn("is preempted", text)
         self.assertEqual(json.loads(content)["condition"], "healthy")
+        self.assertEqual(
+            formats.outline(json.loads(content)), formats.stored_outline("status_v1.json")
+        )
         self.assertEqual(api.tokens, {"Bearer granted"})
 
     def test_missing_credentials_and_missing_client(self):

@@ -273,10 +273,20 @@ class AcceleratorTest(Case):
         ("skip: drop_out", "Did you mean 'dropout'"),
         ("blocks: {a: }", "expected steps"),
         ("version: 2", "version"),
+        ("max_inputs: 1,5", "max_inputs: 1,5 has a comma"),
+        ("data_format: channel_last", "Did you mean 'channels_last'"),
     )
     def test_bad_target_file(self, text, message):
         with self.assertRaisesRegex(mt.MorphtoolsError, f"(?s)chip.yaml is not a valid.*{message}"):
             mt.check(plain_chain(), self.target(text))
+
+    @parameterized.parameters("utf-8-sig", "utf-16")
+    def test_target_as_windows_saves_it(self, encoding):
+        sample, file = ROOT / "tests/samples/target_v1.yaml", self.create_tempfile("mön chip.yaml")
+        file.write_bytes(sample.read_text().upper().replace("\n", "\r\n").encode(encoding))
+        self.assertEqual(
+            *(mt.check(plain_chain(), each).blocks for each in (file.full_path, sample))
+        )
 
     def test_unknown_target(self):
         with self.assertRaisesRegex(mt.MorphtoolsError, "Did you mean 'prunable'"):

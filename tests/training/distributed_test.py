@@ -31,13 +31,13 @@ def all_ops(graph):
 
 
 class StepTest(parameterized.TestCase, tf.test.TestCase):
-    @parameterized.parameters(*kit.LIBRARIES)
-    def test_whole_step_traces_under_a_tpu_strategy(self, library):
+    @parameterized.product(library=kit.LIBRARIES, method=("saliency", "regularizer"))
+    def test_whole_step_traces_under_a_tpu_strategy(self, library, method):
         strategy = devices.tracing_tpu_strategy()
         with strategy.scope():
             model = catalogue.build("residual", library=library)
             model.compile("sgd", "mse", metrics=["mae"])
-        loop, _, feeder = steps.before_the_cut(model)
+        loop, _, feeder = steps.before_the_cut(model, method=method)
         traced = loop.train_steps.get_concrete_function(feeder.batches, tf.constant(4))
         self.assertContainsSubset(
             ["TPUReplicateMetadata", "While", "Conv2DBackpropFilter"], all_ops(traced.graph)
@@ -56,7 +56,8 @@ class StepTest(parameterized.TestCase, tf.test.TestCase):
             model.compile("sgd", "mse", jit_compile=True)
             # The last batch of each pass is short.
             dataset = tf.data.Dataset.from_tensor_slices(job.data()).batch(24)
-            return mt.shrink(model, dataset, 0.4, 4, steps_per_epoch=60, verbose=False, **options)
+            options |= {"method": "regularizer", "steps_per_epoch": 60, "verbose": False}
+            return mt.shrink(model, dataset, 0.4, 4, **options)
 
         one_by_one = shrink(steps_per_call=1)
         with steps.recorded_loops() as loops:

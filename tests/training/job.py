@@ -61,7 +61,7 @@ if __name__ == "__main__":
     for writer in ("tensorflow:train.CheckpointManager.save", "morphtools._files.write_json"):
         wrap(writer, lambda *_: notes.update(writes=notes["writes"] + 1))
     wrap(
-        f"{shrink.__name__}.shrink",
+        f"{shrink.__name__}.carry_out",
         after=lambda result: notes.update(
             kept=result.structure.kept, weights=[w.tolist() for w in result.model.get_weights()]
         ),

@@ -82,6 +82,12 @@ class ShrinkTest(parameterized.TestCase, tf.test.TestCase):
         self.assertLess(result.output_shift, 1e-5)
         self.assertLessEqual(kit.count_flops(result.model), kit.count_flops(model) / 2)
 
+    def test_regularizer_method_learns_within_the_budget(self):
+        result = shrink(perceptron(), epochs=12, method="regularizer")
+        self.assertBetween(kit.count_flops(result.model) / result.cost_before, 0.29, 0.3)
+        self.assertGreater(accuracy(result.model), 0.93)
+        self.assertGreater(result.history[0]["penalty"], 0)
+
     def test_cut_is_exact_where_zero_does_not_stay_zero(self):
         self.assertLess(shrink(perceptron("sigmoid")).output_shift, 1e-5)
 
@@ -95,7 +101,9 @@ class ShrinkTest(parameterized.TestCase, tf.test.TestCase):
     def test_strength_follows_the_size_of_the_loss(self, scale):
         def first_strength(weight):
             model = perceptron(loss="mse", loss_weights=weight, metrics=None)
-            return shrink(model, (X, X[:, :3]), epochs=4).history[0]["strength"]
+            return shrink(model, (X, X[:, :3]), epochs=4, method="regularizer").history[0][
+                "strength"
+            ]
 
         self.assertAllClose(first_strength(scale) / first_strength(1.0) / scale, 1, rtol=0.05)
 
@@ -160,20 +168,20 @@ class ShrinkTest(parameterized.TestCase, tf.test.TestCase):
 
 
 class SteeringTest(parameterized.TestCase, tf.test.TestCase):
-    def steer(self, dead):
-        model = perceptron()
+    def steer(self, dead, model=None):
+        model = model or perceptron()
         kit.kill(model.get_layer("a_bn"), range(dead))
         analysis = Analysis(keras_adapter.trace(model), "gamma", "flops")
         selector = Selector(analysis, analysis.scores())
-        return model, Steering(analysis, selector, selector.limits(0.3), 100, 1.0)
+        return model, Steering(analysis, selector, selector.limits(0.3), 100, "regularizer", 1.0)
 
     @parameterized.named_parameters(("behind", 0, True), ("ahead", 12, False))
     def test_strength_rises_only_while_the_cost_is_above_the_ramp(self, dead, rises):
         _, steering = self.steer(dead)
-        before = steering.penalty()
+        before = steering.strength.penalty()
         steering.run_round(1)
-        self.assertNotEqual(steering.penalty(), before)
-        self.assertEqual(bool(steering.penalty() > before), rises)
+        self.assertNotEqual(steering.strength.penalty(), before)
+        self.assertEqual(bool(steering.strength.penalty() > before), rises)
 
     def test_chosen_channels_fade_linearly_and_stay_at_zero(self):
         model, steering = self.steer(0)
@@ -193,13 +201,14 @@ class SteeringTest(parameterized.TestCase, tf.test.TestCase):
         def step_under(strategy):
             with strategy.scope():
                 model = perceptron(loss=lambda y, logits: 0 * logits[:, 0])
-            regularizer = mt.Regularizer(model)
+            _, steering = self.steer(0, model)
             batches = tf.data.Dataset.from_tensors((X[:8], Y[:8]))
             batch = next(iter(strategy.experimental_distribute_dataset(batches)))
-            Loop(model, (X, Y), lambda: 0.1 * regularizer.term()).train_step(batch)
+            Loop(model, (X, Y), steering).train_step(batch)
             return model.get_layer("b_bn").gamma.numpy()
 
-        expected = np.full(24, 1 - 0.01 * 0.1 * 2 * (24 + 3))
+        strength = 0.5 / kit.count_flops(perceptron())
+        expected = np.full(24, 1 - 0.01 * strength * 2 * (24 + 3))
         self.assertAllClose(step_under(tf.distribute.get_strategy()), expected)
         self.assertAllClose(step_under(devices.mirrored_strategy()), expected)
 
@@ -253,8 +262,15 @@ class RefusalTest(parameterized.TestCase):
         ("unequal", lambda: {"train": (X, Y[:9])}, r"\[512, 9\]"),
         ("wrong_shape", lambda: {"train": (X[:, :5], Y)}, r"\(None, 6\), but train gives"),
         ("wrong_validation", lambda: {"validation_data": (X[:, :5], Y)}, "validation_data gives"),
-        ("one_hot", lambda: {"train": (X, np.eye(3)[Y])}, "loss cannot be computed"),
-        ("label_too_large", lambda: {"train": (X, Y + 1)}, "label value of 3"),
+        (
+            "one_hot",
+            lambda: {"train": dataset(X, np.eye(3)[Y]).batch(8)},
+            "loss cannot be computed",
+        ),
+        ("label_too_large", lambda: {"train": (X, Y + 1)}, "has the label 3"),
+        ("label_in_a_dataset", lambda: {"train": dataset(X, Y + 1).batch(64)}, "label value of 3"),
+        ("misspelt_method", lambda: {"method": "salience"}, "Did you mean 'saliency'"),
+        ("unused_gates", lambda: {"method": "saliency", "score": "gate"}, "no use of the score"),
         ("nan", lambda: {"train": (X * np.nan, Y)}, "The loss is nan"),
         ("no_epochs", lambda: {"epochs": 0}, "epochs must be"),
         ("two_rates", lambda: {"optimizer": "sgd", "learning_rate": 0.1}, "not both"),

@@ -3,7 +3,6 @@
 import contextlib
 from unittest import mock
 
-import numpy as np
 import tensorflow as tf
 
 import morphtools as mt
@@ -11,14 +10,16 @@ from morphtools.training.run import Run
 from tests import kit
 
 
-def before_the_cut(model, cost="flops"):
-    """Returns the loop with its penalty and fader, one batch, and the run that would feed it."""
-    batch = tf.constant(kit.inputs_for(model, 8)), tf.constant(np.ones((8, 5), "float32"))
+def before_the_cut(model, cost="flops", **options):
+    """Returns the loop with its steering, one batch, and the run that would feed it."""
+    x = tf.constant(kit.inputs_for(model, 8))
+    # Labels that the model gets right make it a teacher, whose part the step then has too.
+    batch = x, model(x)
     with (
         mock.patch.object(Run, "train", autospec=True, side_effect=KeyboardInterrupt) as train,
         contextlib.suppress(KeyboardInterrupt),
     ):
-        mt.shrink(model, batch, 1.0, cost=cost, verbose=False)
+        mt.shrink(model, batch, 1.0, cost=cost, verbose=False, **options)
     run, loop = train.call_args.args
     return loop, batch, run
 
