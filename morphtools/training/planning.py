@@ -14,7 +14,7 @@ from morphtools.regularizers.analysis import Analysis
 from morphtools.training import data, matching, preparing
 from morphtools.training.steering import Steering
 
-_SHARE_BEFORE_CUT = {"saliency": 0.5, "regularizer": 0.5}
+_SHARE_BEFORE_CUT = {"saliency": 0.3, "regularizer": 0.5}
 # A gate, or a user's own score, is there to be trained or to rank channels itself.
 _SCORES_WITH_SALIENCY = ("gamma", "group_lasso")
 

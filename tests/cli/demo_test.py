@@ -47,7 +47,7 @@ class DemoTest(absltest.TestCase):
         self.assertEqual(measured.returncode, 0, measured.stderr)
         self.assertNotIn("UserWarning", measured.stderr)
         # Piped, it has none of TensorFlow's messages, and no bar or colour.
-        ours = ("Training a", "Shrinking it", "epoch ")
+        ours = ("Training a", "Kept whole", "Shrinking it", "epoch ")
         self.assertEmpty([line for line in done.stderr.splitlines() if not line.startswith(ours)])
         self.assertNotRegex(done.stdout + done.stderr, "[\x1b\r━]")
         seed, small = json.loads(measured.stdout)

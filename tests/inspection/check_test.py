@@ -284,9 +284,8 @@ class AcceleratorTest(Case):
     def test_target_as_windows_saves_it(self, encoding):
         sample, file = ROOT / "tests/samples/target_v1.yaml", self.create_tempfile("mön chip.yaml")
         file.write_bytes(sample.read_text().upper().replace("\n", "\r\n").encode(encoding))
-        self.assertEqual(
-            *(mt.check(plain_chain(), each).blocks for each in (file.full_path, sample))
-        )
+        model = plain_chain()
+        self.assertEqual(*(mt.check(model, each).blocks for each in (file.full_path, sample)))
 
     def test_unknown_target(self):
         with self.assertRaisesRegex(mt.MorphtoolsError, "Did you mean 'prunable'"):

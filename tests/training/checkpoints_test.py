@@ -180,7 +180,7 @@ class ResumeTest(parameterized.TestCase, tf.test.TestCase):
     def test_broken_run_ends_as_an_unbroken_one(self, score):
         expected = shrink(None, score=score)
         folder = self.create_tempdir().full_path
-        # The run has 40 steps, in epochs of 8, and the cut comes after 20.
+        # The run has 40 steps, in epochs of 8, and the cut comes after 12, or with gates after 20.
         for steps in (11, 13, 9):
             with stopped_after(steps):
                 shrink(folder, score=score)
@@ -206,7 +206,7 @@ class ResumeTest(parameterized.TestCase, tf.test.TestCase):
         folder = self.create_tempdir().full_path
         for path in (SAMPLES / "run_v1").iterdir():
             pathlib.Path(folder, path.name).write_bytes(path.read_bytes())
-        with stopped_after(24):
+        with stopped_after(32):
             result = shrink(folder)
         self.assertLessEqual(kit.count_flops(result.model), 0.4 * kit.count_flops(perceptron()))
 

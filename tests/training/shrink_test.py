@@ -121,7 +121,7 @@ class ShrinkTest(parameterized.TestCase, tf.test.TestCase):
         with steps.recorded_loops() as loops:
             shrink(perceptron(), batches.filter(lambda x, y: True), epochs=2)
             shrink(perceptron(), batches.repeat(), epochs=2, steps_per_epoch=3)
-        self.assertEqual([taken for _, taken in loops], [4, 2 * 4, 3, 2 * 3])
+        self.assertEqual([taken for _, taken in loops], [3, 2 * 4, 2, 2 * 3])
 
     def test_given_optimizer_is_used_and_left_alone(self):
         model, optimizer = perceptron(), keras.optimizers.SGD(0.0)
