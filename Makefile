@@ -2,16 +2,20 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 OUT ?= runs/demo
-CORE_TESTS := tests/tpu_util_test.py tests/regularizers/regularizer_test.py tests/graph \
-	tests/pruning/prune_test.py tests/training/shrink_test.py tests/training/distributed_test.py::StepTest
+CORE_TESTS := tests/tpu_util_test.py tests/regularizers/regularizer_test.py tests/pruning/prune_test.py \
+	tests/report/report_test.py::ReportTest::test_shrink \
+	tests/training/distributed_test.py::StepTest
 
-.PHONY: demo test test-tpu-tensorflow test-installs bench bench-accuracy bench-tpu calibrate sweep lint clean
+.PHONY: demo test test-all test-tpu-tensorflow test-installs bench bench-accuracy bench-tpu calibrate sweep lint clean
 
 demo: $(VENV)/.demo
 	$(BIN)/morphtools demo --out "$(OUT)" --overwrite
 
 test: $(VENV)/.dev
 	$(BIN)/pytest --numprocesses 2 --dist loadfile
+
+test-all: $(VENV)/.dev
+	$(BIN)/pytest --numprocesses 2 --dist loadfile --all
 
 # Cloud TPUs run TensorFlow 2.20.
 test-tpu-tensorflow: $(VENV)-2.20/.core
@@ -52,10 +56,10 @@ $(BIN)/pip:
 
 # One stamp file for each extra, so that pip runs again only when the requirements change.
 $(VENV)/.bench $(VENV)/.demo $(VENV)/.dev: $(VENV)/.%: pyproject.toml | $(BIN)/pip
-	$(BIN)/pip install --quiet --disable-pip-version-check --editable ".[$*]"
+	$(BIN)/pip install --quiet --no-compile --disable-pip-version-check --editable ".[$*]"
 	touch $@
 
 $(VENV)-2.20/.core: pyproject.toml
 	$(PYTHON) -m venv $(@D)
-	$(@D)/bin/pip install --quiet --disable-pip-version-check --editable . "tensorflow==2.20.*" pytest pytest-xdist
+	$(@D)/bin/pip install --quiet --no-compile --disable-pip-version-check --editable . "tensorflow==2.20.*" pytest pytest-xdist
 	touch $@

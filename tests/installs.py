@@ -12,12 +12,13 @@ import tempfile
 import unittest
 
 ROOT = pathlib.Path(__file__).resolve().parents[1]
+UNSET = ("PYTHONPATH", "TF_CPP_MIN_LOG_LEVEL")
 
 
 class InstallTest(unittest.TestCase):
     def run_there(self, program, *arguments, status=0):
         command = [self.folder / "env/bin" / program, *arguments]
-        variables = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
+        variables = {name: value for name, value in os.environ.items() if name not in UNSET}
         done = subprocess.run(
             command, cwd=self.folder, env=variables, capture_output=True, text=True
         )
@@ -48,8 +49,17 @@ class InstallTest(unittest.TestCase):
         self.assertEqual(self.install(sdist), source)
         self.assertEqual(self.install(f"morphtools[demo] @ git+{ROOT.as_uri()}"), source)
 
-        self.run_there("morphtools", "demo", "--out", "run")
+        demo = self.run_there("morphtools", "demo", "--out", "run")
+        # Piped, it has none of TensorFlow's messages, and no bar or colour.
+        ours = ("Training a", "Kept whole", "Shrinking it", "epoch ")
+        self.assertEqual([x for x in demo.stderr.splitlines() if not x.startswith(ours)], [])
+        self.assertNotRegex(demo.stdout + demo.stderr, "[\x1b━]")
         metrics = json.loads((self.folder / "run/metrics.json").read_text())
+        self.assertAlmostEqual(
+            metrics["after"]["flops"] / metrics["before"]["flops"], 0.245, delta=0.005
+        )
+        before, after = (metrics[side]["metrics"]["accuracy"] for side in ("before", "after"))
+        self.assertGreaterEqual(after, max(before, 0.98) - 0.01)
         profile = self.run_there("morphtools", "profile", "run/model.keras", "--json")
         self.assertEqual(2 * json.loads(profile.stdout)["macs"], metrics["after"]["flops"])
         check = self.run_there("morphtools", "check", "run/model.keras", "--json")

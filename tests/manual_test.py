@@ -6,11 +6,15 @@ import re
 import runpy
 import shlex
 import subprocess
+from unittest import mock
 
 import numpy as np
 from absl.testing import absltest, parameterized
 
+from morphtools.channels import rules
 from morphtools.cloud import compiler
+from morphtools.costs import hardware, kinds
+from morphtools.regularizers import scores
 from tests import catalogue, kit
 from tests.cli.running import run
 
@@ -31,6 +35,8 @@ class ManualTest(parameterized.TestCase):
     def test_examples(self, page):
         self.addCleanup(os.chdir, os.getcwd())
         os.chdir(self.create_tempdir())
+        for table in (rules.RULES, scores.SCORES, kinds.COSTS, hardware.HARDWARE):
+            self.enter_context(mock.patch.dict(table))  # An example registers its own.
         names = readers_own_files() if page.stem == "README" else {}
         # `console` is for what needs a TPU VM, and `text` for what is no example.
         for kind, code in re.findall(r"```(\w*)\n(.*?)```", page.read_text("utf-8"), re.S):

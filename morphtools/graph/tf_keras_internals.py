@@ -162,7 +162,8 @@ def loss_on_host(model: Any, x: Any, y: Any, predictions: Any, sample_weight: An
     arguments = model._get_compile_args()
     losses = LossesContainer(arguments["loss"], arguments["loss_weights"], model.output_names)
     losses.build(predictions)
-    losses._loss_metric = types.SimpleNamespace(update_state=lambda *_, **__: None)
+    ignoring = types.SimpleNamespace(update_state=lambda *_, **__: None)
+    losses._loss_metric = losses._total_loss_mean = ignoring
     losses._per_output_metrics = [None] * len(losses._per_output_metrics)
     return losses(y, predictions, sample_weight, model.losses)
 

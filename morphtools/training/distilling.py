@@ -102,9 +102,10 @@ class _Trial:
     def loss(self, outputs: Sequence[tf.Tensor]) -> float:
         x, y, sample_weight = self._batch
         packed = keras.tree.pack_sequence_as(self._structure, list(outputs))
-        return float(
-            libraries.of(self._model).loss_on_host(self._model, x, y, packed, sample_weight)
-        )
+        loss_on_host = libraries.of(self._model).loss_on_host
+        # In the scope, it is always one replica's part.
+        with self._model.distribute_strategy.scope():
+            return float(loss_on_host(self._model, x, y, packed, sample_weight))
 
     def kind(self, index: int) -> int:
         output = self.outputs[index]

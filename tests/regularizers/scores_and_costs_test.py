@@ -187,7 +187,7 @@ class OptionTest(parameterized.TestCase, tf.test.TestCase):
         ({"tie": ["a", "b"]}, "list of lists"),
         ({"tie": [["a", "logits"]]}, r"of one width. Found \{'a': \[4\], 'logits': \[5\]\}"),
         ({"kep": ["a"]}, "Did you mean 'keep'"),
-        ({"hardware": "V100"}, "applies to 'latency' only"),
+        ({"hardware": "V100"}, "applies to 'latency' and 'tpu_cycles' only"),
         ({"cost": "latency", "hardware": "TPUv6"}, "Did you mean 'TPUv6e'"),
         ({"score": "group_lasso", "l1_fraction": 2}, "at most 1"),
     )

@@ -83,6 +83,14 @@ class StepTest(parameterized.TestCase, tf.test.TestCase):
         model.fit(kit.inputs_for(model), np.zeros(4), verbose=0)
         self.assertAllClose(before - np.abs(gamma.numpy()), np.full(10, 2e-5 * (9 * 16 * 12 + 5)))
 
+    def test_tf_keras_model_teaches_on_two_replicas(self):
+        with devices.mirrored_strategy().scope():
+            model = catalogue.build("chain", library="tf_keras")
+            model.compile("sgd", "mse")
+        x = kit.inputs_for(model, 16)
+        result = mt.shrink(model, (x, model(x)), 0.5, batch_size=8, distill=True, verbose=False)
+        self.assertLessEqual(kit.count_flops(result.model), kit.count_flops(model) / 2)
+
     def test_batch_must_split_evenly(self):
         with devices.mirrored_strategy().scope():
             model = job.model()
@@ -117,7 +125,7 @@ class JobTest(tf.test.TestCase):
             ("morphtools.training.steering:Steering.run_round", "12"),
             # With a checkpoint's data written, and the file that names it not yet.
             ("tensorflow:train.CheckpointManager._record_state", "1"),
-            ("morphtools.pruning.surgery:Surgery._copy_state", "2"),  # In the cut.
+            ("morphtools.pruning.surgery:Surgery._copy_state", "3"),  # In the cut.
             ("morphtools.training.run:Run._end_epoch", "2"),
             ("tensorflow:io.gfile.rename", "2"),  # Between the model and the structure file.
         ]

@@ -59,7 +59,7 @@ class FaultTest(parameterized.TestCase, tf.test.TestCase):
         def spoil(loop):
             loop.model.get_layer("out").bias.assign(np.full(2, np.nan))
 
-        with at_step(9, spoil), self.assertRaisesRegex(mt.MorphtoolsError, "loss is nan"):
+        with at_step(8, spoil), self.assertRaisesRegex(mt.MorphtoolsError, "loss is nan"):
             shrink(self.folder)
         self.assert_resumes_from(8)
 
@@ -80,7 +80,7 @@ class FaultTest(parameterized.TestCase, tf.test.TestCase):
         # Nothing may be printed meanwhile, since the test runner keeps output in a file.
         quiet = mock.patch("morphtools.training.progress.Progress.say")
         try:
-            with quiet, at_step(9, fill), self.assertRaises(mt.MorphtoolsError) as raised:
+            with quiet, at_step(8, fill), self.assertRaises(mt.MorphtoolsError) as raised:
                 shrink(self.folder)
         finally:
             resource.setrlimit(resource.RLIMIT_FSIZE, usual)

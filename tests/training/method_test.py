@@ -10,7 +10,7 @@ import morphtools as mt
 from morphtools.training.distilling import Teacher
 from tests import devices, kit
 from tests.training import steps
-from tests.training.shrink_test import X, Y, accuracy, perceptron, shrink
+from tests.training.shrink_test import X, Y, perceptron, shrink
 
 WAVE = np.sin(X[:, :1] * 2) + X[:, 1:2] * X[:, 2:3]
 
@@ -99,12 +99,30 @@ class DistillationTest(parameterized.TestCase, tf.test.TestCase):
         expected = distance(students[0], taught) / distance(students[1], taught)
         self.assertAllClose(near / far, expected, rtol=1e-2)
 
-    def test_teacher_makes_up_for_wrong_labels(self):
+    @parameterized.parameters(*kit.LIBRARIES)
+    def test_two_replicas_share_the_lesson_of_one(self, library):
+        def lesson(strategy):
+            with kit.using(library) as module, strategy.scope():
+                model = module.Sequential([module.Input((6,)), module.layers.Dense(3)])
+                model.set_weights([np.eye(6, 3) / 2, np.zeros(3)])
+                model.compile("sgd", "mse")
+            x = tf.constant(X)
+            teacher = Teacher(model, [(x, x[:, :3], None)], gives_way=False)
+            parts = strategy.run(lambda: teacher.mix(tf.constant(0.0), x[:, :3], [x[:, :3] / 2]))
+            return strategy.reduce("SUM", parts, axis=None)
+
+        # It saves 3/4 of the loss, at a distance of 1/4 from knowing nothing, as this student is.
+        weight = 3 * 0.75**2
+        for strategy in (tf.distribute.get_strategy(), devices.mirrored_strategy()):
+            self.assertAllClose(lesson(strategy), 0.75 * weight / (1 + weight), rtol=0.1)
+
+    def test_student_stays_near_its_teacher(self):
         model = trained(net(3, loss=perceptron().loss), Y)
-        # Those of the first class are mostly wrong, and the model still knows enough of the rest.
-        y = np.where((Y == 0) & (X[:, 0] < 0.9), 1, Y)
-        alone, taught = (shrink(model, (X, y), 0.5, 8, distill=each) for each in (False, True))
-        self.assertGreater(accuracy(taught.model), accuracy(alone.model) + 0.03)
+        # Smoothed labels pull a student away from a teacher that is sure of itself.
+        model.compile(loss=keras.losses.CategoricalCrossentropy(True, label_smoothing=0.1))
+        data = X, np.eye(3)[Y]
+        alone, taught = (shrink(model, data, 0.5, 8, distill=each) for each in (False, True))
+        self.assertLess(kl(taught.model(X), model(X)), kl(alone.model(X), model(X)) / 1.5)
 
     def test_untrained_model_does_not_teach(self):
         with self.assertRaisesRegex(mt.MorphtoolsError, "nothing to teach"):
