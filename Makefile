@@ -19,7 +19,7 @@ test-all: $(VENV)/.dev
 
 # Cloud TPUs run TensorFlow 2.20.
 test-tpu-tensorflow: $(VENV)-2.20/.core
-	$(VENV)-2.20/bin/pytest --numprocesses 2 --dist loadfile $(CORE_TESTS)
+	$(VENV)-2.20/bin/pytest $(CORE_TESTS)
 
 test-installs:
 	$(PYTHON) tests/installs.py

@@ -12,7 +12,7 @@ flags.FLAGS.mark_as_parsed()
 # Without --all, each parameterized test of these files runs one case in so many. The catalogue has
 # more properties than that, so every model is still used in each library.
 STRIDES = {
-    **dict.fromkeys(["catalogue", "catalogue_tf_keras"], 5),
+    **dict.fromkeys(["catalogue", "catalogue_tf_keras"], 4),
     **dict.fromkeys(["check", "checkpoints", "compiling", "distributed", "hard_models"], 3),
     **dict.fromkeys(["larq", "load", "method", "profile", "prune", "reference"], 3),
     **dict.fromkeys(["scores_and_costs", "selection", "shrink", "watchdog"], 3),

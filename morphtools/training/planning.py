@@ -81,16 +81,17 @@ class Plan:
         self.given = keras_adapter.trace(model, shapes)
         self.copying = preparing.working_copy(self.given, with_gates=score == "gate")
         copy = self.copying.model
-        self._optimizer = preparing.optimizer_for(
-            model, settings.optimizer, settings.learning_rate, self.steps
-        )
-        compiling.compile_afresh(copy, model, self.copying.twins, self._optimizer)
         graph = keras_adapter.trace(copy, shapes)
         self.analysis = analysis = Analysis(graph, score, costs[0], options=options)
         widths = settings.round_to, settings.min_width
         selector = Selector(analysis, analysis.scores(), *widths, costs, self.method == "saliency")
         self.limits = selector.limits(settings.budget)
 
+        share = min(each.budget / (each.full or 1) for each in self.limits)
+        self._optimizer = preparing.optimizer_for(
+            model, settings.optimizer, settings.learning_rate, self.steps, share
+        )
+        compiling.compile_afresh(copy, model, self.copying.twins, self._optimizer)
         scale = matching.loss_scale(copy, self.batch, "train")
         if validation is not None:
             matching.loss_scale(copy, held_out, "validation_data")

@@ -17,6 +17,8 @@ from morphtools.training.loop import Loop
 from morphtools.training.matching import data_errors
 
 _PEAK_LEARNING_RATE = 0.01
+# Below this share a model has much to learn anew, and the rate rises, up to so many times.
+_DEEP_CUT, _MOST_RISE = 0.25, 3
 _WARMUP_SHARE = 0.05
 _ANY_SIZE = 256
 _TRIAL_EXAMPLES, _TRIAL_BATCHES = 256, 8
@@ -91,8 +93,10 @@ def _plain_copy(graph: keras_adapter.KerasGraph) -> Any:
     return copying.model
 
 
-def optimizer_for(model: Any, optimizer: Any, learning_rate: float | None, steps: int) -> Any:
-    """Returns the optimizer whose settings the run uses."""
+def optimizer_for(
+    model: Any, optimizer: Any, learning_rate: float | None, steps: int, share: float
+) -> Any:
+    """Returns the optimizer whose settings the run uses. `share` of the cost is to be left."""
     optimizers = libraries.of(model).LIBRARY.optimizers
     if optimizer is not None:
         if learning_rate is not None:
@@ -102,7 +106,8 @@ def optimizer_for(model: Any, optimizer: Any, learning_rate: float | None, steps
                 f"The model is of {libraries.of(model).TITLE}, and its optimizer must be too."
             )
         return optimizers.get(optimizer)
-    peak = _PEAK_LEARNING_RATE if learning_rate is None else learning_rate
+    rise = _DEEP_CUT / min(max(share, _DEEP_CUT / _MOST_RISE), _DEEP_CUT)
+    peak = _PEAK_LEARNING_RATE * rise if learning_rate is None else learning_rate
     check_amount("learning_rate", peak)
     warmup = max(1, round(steps * _WARMUP_SHARE))
     schedule = optimizers.schedules.CosineDecay(

@@ -75,7 +75,8 @@ def shrink(
         min_width: Layers that shrink keep at least this many channels.
         optimizer: Its settings are used, in a new optimizer. The default is Adam with a warm-up
             and a cosine decay, not the model's own, whose schedule has usually run out.
-        learning_rate: The peak rate of that default optimizer, 0.01 unless given.
+        learning_rate: The peak rate of that default optimizer. Unless given it is 0.01, and up to
+            0.03 for a budget under a quarter.
         batch_size: The batch size for arrays, over all replicas.
         steps_per_epoch: Needed for a dataset that repeats forever.
         steps_per_call: The most steps that one call from the host runs.
