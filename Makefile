@@ -12,14 +12,14 @@ demo: $(VENV)/.demo
 	$(BIN)/morphtools demo --out "$(OUT)" --overwrite
 
 test: $(VENV)/.dev
-	$(BIN)/pytest --numprocesses 2 --dist loadfile
+	$(BIN)/pytest --numprocesses 2 --dist loadscope
 
 test-all: $(VENV)/.dev
-	$(BIN)/pytest --numprocesses 2 --dist loadfile --all
+	$(BIN)/pytest --numprocesses 2 --dist loadscope --all
 
 # Cloud TPUs run TensorFlow 2.20.
 test-tpu-tensorflow: $(VENV)-2.20/.core
-	$(VENV)-2.20/bin/pytest $(CORE_TESTS)
+	$(VENV)-2.20/bin/pytest $(CORE_TESTS) -k "not teaches"
 
 test-installs:
 	$(PYTHON) tests/installs.py

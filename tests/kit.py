@@ -84,6 +84,16 @@ def head(x):
     return layers.Dense(5, name="logits")(layers.GlobalAveragePooling2D()(x))
 
 
+def as_regularizer(function):
+    """Returns it as it is, or in a class for the versions of Keras that take no function."""
+    try:
+        keras.Variable(0.0).regularizer = function
+    except ValueError:
+        methods = {"__call__": staticmethod(function), "get_config": lambda _: {}}
+        return type("Own", (keras.Regularizer,), methods)()
+    return function
+
+
 def all_layers(model):
     """Yields the layers of a model, with those of nested models in their place."""
     for layer in model.layers:

@@ -145,7 +145,8 @@ class RebuildTest(tf.test.TestCase):
             return 3 * x
 
         bias = keras.initializers.Constant([1, 2, 3, 4])
-        dense = layers.Dense(4, triple, kernel_regularizer=tf.reduce_sum, bias_initializer=bias)
+        penalty = kit.as_regularizer(tf.reduce_sum)
+        dense = layers.Dense(4, triple, kernel_regularizer=penalty, bias_initializer=bias)
         model = keras.Sequential(
             [keras.Input((2,)), dense, layers.BatchNormalization(), layers.Dense(2)]
         )

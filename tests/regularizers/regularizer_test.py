@@ -156,7 +156,7 @@ class AttachTest(parameterized.TestCase, tf.test.TestCase):
 
     def test_joins_other_losses_and_survives_nesting_and_freezing(self):
         model = worn_residual()
-        model.get_layer("a").kernel.regularizer = lambda _: tf.constant(7.0)
+        model.get_layer("a").kernel.regularizer = kit.as_regularizer(lambda _: tf.constant(7.0))
         first, second = mt.Regularizer(model), mt.Regularizer(model)
         first.attach(1e-6)
         second.attach(2e-6)
