@@ -50,7 +50,7 @@ def _fit_step(model: keras.Model, data: tuple[np.ndarray, ...], steps: int) -> f
     """Returns the mean seconds of a step inside `fit`, without what starting it takes."""
     ends: list[float] = []
     clock = keras.callbacks.LambdaCallback(
-        on_train_batch_end=lambda *_: ends.append(time.perf_counter())
+        on_train_batch_end=lambda *_, **__: ends.append(time.perf_counter())
     )
     model.fit(*_first(data, steps + 1), fashion_mnist.BATCH_SIZE, callbacks=[clock], verbose=0)
     return statistics.mean(np.diff(ends))
