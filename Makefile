@@ -61,5 +61,5 @@ $(VENV)/.bench $(VENV)/.demo $(VENV)/.dev: $(VENV)/.%: pyproject.toml | $(BIN)/p
 
 $(VENV)-2.20/.core: pyproject.toml
 	$(PYTHON) -m venv $(@D)
-	$(@D)/bin/pip install --quiet --no-compile --disable-pip-version-check --editable . "tensorflow==2.20.*" pytest pytest-xdist
+	$(@D)/bin/pip install --quiet --no-compile --disable-pip-version-check --editable . "tensorflow==2.20.*" pytest
 	touch $@

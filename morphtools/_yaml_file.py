@@ -9,7 +9,7 @@ import pydantic
 import yaml
 
 from morphtools import _amounts, _limits
-from morphtools.errors import MorphtoolsError, suggestion
+from morphtools.errors import MorphtoolsError, sentence, suggestion
 
 Schema = TypeVar("Schema", bound=pydantic.BaseModel)
 Count = Annotated[int, pydantic.Field(ge=1), pydantic.BeforeValidator(_amounts.number)]
@@ -98,7 +98,7 @@ def _describe(problem: Any, schema: type[pydantic.BaseModel]) -> str:
     if problem["type"] == "missing":
         return f"{key}: this key is required."
     if problem["type"] == "value_error":
-        return f"{key}: {problem['ctx']['error']}.".replace("?.", "?")
+        return f"{key}: {sentence(problem['ctx']['error'])}"
     return f"{key}: {problem['msg']}, found {problem['input']!r}."
 
 

@@ -47,6 +47,11 @@ def suggestion(word: object, choices: Iterable[str]) -> str:
     return f"Expected one of: {abridge(choices, 20)}."
 
 
+def sentence(text: object) -> str:
+    """Ends a text with a full stop, unless it has an end already, as a suggestion does."""
+    return str(text) if str(text).endswith((".", "?")) else f"{text}."
+
+
 def cause_of(error: BaseException) -> str:
     """Returns the line of a TensorFlow error that says what went wrong."""
     # It is the last one before the failed op's name, after pages of stack.

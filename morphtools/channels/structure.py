@@ -11,7 +11,7 @@ from rich.text import Text
 
 from morphtools import _files, _tables
 from morphtools.channels.channel_map import Axis, ChannelMap, full_size
-from morphtools.errors import MorphtoolsError, suggestion
+from morphtools.errors import MorphtoolsError, sentence, suggestion
 
 FORMAT = "morphtools.structure"
 
@@ -103,9 +103,7 @@ class Structure(dict[str, int]):
         except pydantic.ValidationError as error:
             problem = error.errors()[0]
             place = ".".join(map(str, problem["loc"])) or "the top level"
-            cause = f"{problem['msg'].removeprefix('Value error, ').rstrip('.')}.".replace(
-                "?.", "?"
-            )
+            cause = sentence(problem["msg"].removeprefix("Value error, "))
             raise MorphtoolsError(
                 f"{origin} is not a structure file of version 1. At {place}: {cause}"
             ) from error

@@ -53,10 +53,14 @@ class Result:
     costs: Mapping[str, Spending] = dataclasses.field(default_factory=dict)
 
     def _repr_html_(self) -> str:
-        notes = [f"The cut moved the outputs by {self.output_shift:.1e}, relative."]
-        notes += [f"Kept whole: {each}." for each in self.frozen]
         summary = _tables.html(summary_table(self))
-        return summary + self.structure._repr_html_() + _tables.paragraphs(notes)
+        return summary + self.structure._repr_html_() + _tables.paragraphs(remarks(self))
+
+
+def remarks(result: Result) -> list[str]:
+    """Returns the lines that go under a result's tables."""
+    shift = f"The cut moved the outputs by {result.output_shift:.1e}, relative."
+    return [shift, *(f"Kept whole: {each}." for each in result.frozen)]
 
 
 def summary_table(

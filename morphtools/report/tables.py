@@ -4,7 +4,7 @@ from rich.console import Console
 
 from morphtools.channels.structure import widths_table
 from morphtools.costs.kinds import COSTS
-from morphtools.pruning.result import Result, summary_table
+from morphtools.pruning.result import Result, remarks, summary_table
 
 
 def print_result(result: Result, cost: str, params_before: int, data: str = "validation") -> None:
@@ -12,6 +12,5 @@ def print_result(result: Result, cost: str, params_before: int, data: str = "val
     console = Console(highlight=False, markup=False, emoji=False)
     console.print(widths_table(result.structure))
     console.print(summary_table(result, COSTS[cost].unit, params_before, data))
-    console.print(f"The cut moved the outputs by {result.output_shift:.1e}, relative.")
-    for frozen in result.frozen:
-        console.print(f"Kept whole: {frozen}.", soft_wrap=True)
+    for line in remarks(result):
+        console.print(line, soft_wrap=True)
