@@ -9,7 +9,7 @@ import keras
 import tensorflow as tf
 
 import morphtools as mt
-from morphtools.cloud import compiler, compiling
+from morphtools.cloud import compiler, model_step
 from tests import kit
 
 BATCH = 128
@@ -25,7 +25,7 @@ def resnet50() -> keras.Model:
 def cycles(
     compile_for: compiler.Compiler, chip: str, model: keras.Model, train: bool = False
 ) -> int:
-    compiled = compile_for(chip, *compiling.step_of(model, BATCH, train, None))
+    compiled = compile_for(chip, *model_step.step_of(model, BATCH, train, None))
     assert compiled.ok, compiled
     return compiled.cycles
 

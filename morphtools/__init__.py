@@ -3,23 +3,23 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from morphtools import _backend
+from morphtools._util import backend_check
 from morphtools.errors import BudgetError, MorphtoolsError, RebuildError
 
 if TYPE_CHECKING:
     from morphtools import cloud, extend, tpu_util
     from morphtools.channels.structure import Structure
-    from morphtools.graph.gates import Gate, gate
     from morphtools.inspection.check import check
     from morphtools.inspection.explain import explain
     from morphtools.inspection.profile import profile
-    from morphtools.loading.load import load
-    from morphtools.pruning.gating import add_gates
+    from morphtools.io.load import load
+    from morphtools.io.restore import restore
+    from morphtools.keras_compat.gates import Gate, gate
     from morphtools.pruning.prune import prune
     from morphtools.pruning.result import Result
-    from morphtools.regularizers.regularizer import Regularizer
+    from morphtools.regularizer.regularizer import Regularizer
     from morphtools.report.callback import callback
-    from morphtools.training.restoring import restore
+    from morphtools.surgery.gate_edits import add_gates
     from morphtools.training.shrink import shrink
 
 __version__ = "0.1.0"
@@ -49,19 +49,19 @@ __all__ = [
 
 # Loaded on first use, so that `morphtools --help` does not wait for TensorFlow.
 _HOMES = {
-    "Gate": "graph.gates",
-    "Regularizer": "regularizers.regularizer",
+    "Gate": "keras_compat.gates",
+    "Regularizer": "regularizer.regularizer",
     "Result": "pruning.result",
     "Structure": "channels.structure",
-    "add_gates": "pruning.gating",
+    "add_gates": "surgery.gate_edits",
     "callback": "report.callback",
     "check": "inspection.check",
     "explain": "inspection.explain",
-    "gate": "graph.gates",
-    "load": "loading.load",
+    "gate": "keras_compat.gates",
+    "load": "io.load",
     "profile": "inspection.profile",
     "prune": "pruning.prune",
-    "restore": "training.restoring",
+    "restore": "io.restore",
     "shrink": "training.shrink",
 }
 
@@ -70,7 +70,7 @@ def __getattr__(name: str) -> Any:
     if name in ("cloud", "extend", "tpu_util"):
         return importlib.import_module(f"morphtools.{name}")
     if name in _HOMES:
-        _backend.check()
+        backend_check.check()
         return getattr(importlib.import_module(f"morphtools.{_HOMES[name]}"), name)
     raise AttributeError(f"module 'morphtools' has no attribute {name!r}")
 

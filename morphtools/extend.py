@@ -6,12 +6,12 @@ from typing import Any
 
 from morphtools.channels import rules
 from morphtools.channels.channel_map import full_size
-from morphtools.costs import kinds
+from morphtools.costs import registry
 from morphtools.costs.cost import Bilinear
 from morphtools.costs.hardware import HARDWARE, Hardware
 from morphtools.costs.products import Product
 from morphtools.errors import MorphtoolsError, check_amount
-from morphtools.regularizers import scores
+from morphtools.selection import scores
 
 __all__ = ["register_cost", "register_hardware", "register_op_rule", "register_score"]
 
@@ -75,7 +75,7 @@ def register_cost(name: str, price: Callable[[Product, int, int], float], unit: 
             )
         return found
 
-    _add(kinds.COSTS, "cost", name, kinds.summed(unit, kinds.by_product(coefficients)))
+    _add(registry.COSTS, "cost", name, registry.summed(unit, registry.by_product(coefficients)))
 
 
 def register_hardware(name: str, gflops: float, gigabytes_per_second: float) -> None:

@@ -14,7 +14,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from morphtools import _handles, _tf_internals
+from morphtools._util import tf_internals, variable_handles
 from morphtools.errors import MorphtoolsError
 
 __all__ = [
@@ -96,10 +96,10 @@ def maybe_convert_to_variable(tensor: Any) -> Any:
     Raises:
         ValueError: `tensor` reads a handle that belongs to no Python variable.
     """
-    handle = _handles.handle_behind(tensor)
+    handle = variable_handles.handle_behind(tensor)
     if handle is None:
         return tensor
-    variable = _handles.variable_of(handle, tensor.graph)
+    variable = variable_handles.variable_of(handle, tensor.graph)
     if variable is None:
         raise MorphtoolsError(
             f"{tensor.name} reads a resource that belongs to no tf.Variable. That happens when "
@@ -150,7 +150,7 @@ def write_to_variable(tensor: tf.Tensor, fail_if_exists: bool = True) -> tf.Tens
             f"{_describe(tensor)} is already written to the variable {var_store[tensor].name}. "
             "Pass fail_if_exists=False to reuse it."
         )
-    with _handles.entered(tensor.graph if tf.is_symbolic_tensor(tensor) else None):
+    with variable_handles.entered(tensor.graph if tf.is_symbolic_tensor(tensor) else None):
         if tensor not in var_store:
             var_store[tensor] = _create_mirror(tensor)
         variable = var_store[tensor]
@@ -194,12 +194,12 @@ def _create_mirror(tensor: tf.Tensor) -> tf.Variable:
     sizes = [size or 0 for size in tensor.shape.as_list()] if tensor.shape.rank else []
     functions = [
         graph
-        for graph in _handles.enclosing_graphs(tf.compat.v1.get_default_graph())
+        for graph in variable_handles.enclosing_graphs(tf.compat.v1.get_default_graph())
         if graph.building_function
     ]
     # The variable must outlive any loop or function, so it is made outside them all.
     with tf.init_scope(), tf.compat.v1.name_scope(""):
-        variable = _tf_internals.plain_variable(
+        variable = tf_internals.plain_variable(
             tf.zeros(sizes, tensor.dtype),
             shape=tensor.shape,
             trainable=False,

@@ -1,9 +1,9 @@
 import tensorflow as tf
 
 from morphtools.channels import rules
-from morphtools.graph import adapters
+from morphtools.frontend import dispatch
 from tests import catalogue, kit, properties
-from tests.graph import graph_kinds
+from tests.frontend import graph_kinds
 
 BUILT_IN_RULES = set(rules.RULES)  # Before any test registers its own.
 
@@ -20,7 +20,7 @@ class CoverageTest(tf.test.TestCase):
         models += [catalogue.build(name) for name in catalogue.MODELS]
         with kit.using("tf_keras"):
             models.append(catalogue.transformer())
-        seen = {node.type for model in models for node in adapters.flatten(model).nodes}
+        seen = {node.type for model in models for node in dispatch.flatten(model).nodes}
         self.assertEmpty(BUILT_IN_RULES - seen)
 
 

@@ -13,8 +13,8 @@ from absl.testing import absltest, parameterized
 
 from morphtools.channels import rules
 from morphtools.cloud import compiler
-from morphtools.costs import hardware, kinds
-from morphtools.regularizers import scores
+from morphtools.costs import hardware, registry
+from morphtools.selection import scores
 from tests import catalogue, kit
 from tests.cli.running import run
 
@@ -35,7 +35,7 @@ class ManualTest(parameterized.TestCase):
     def test_examples(self, page):
         self.addCleanup(os.chdir, os.getcwd())
         os.chdir(self.create_tempdir())
-        for table in (rules.RULES, scores.SCORES, kinds.COSTS, hardware.HARDWARE):
+        for table in (rules.RULES, scores.SCORES, registry.COSTS, hardware.HARDWARE):
             self.enter_context(mock.patch.dict(table))  # An example registers its own.
         names = readers_own_files() if page.stem == "README" else {}
         # `console` is for what needs a TPU VM, and `text` for what is no example.

@@ -9,7 +9,7 @@ import tf_slim as slim
 
 from benchmarks.accuracy import setting
 from configs import fashion_mnist
-from morphtools import _files
+from morphtools._util import files
 from morphtools.v1.network_regularizers import flop_regularizer
 
 _STRUCTURE_EPOCHS = 2
@@ -47,7 +47,7 @@ def _widths(level: float, seed: int) -> dict[str, int]:
     path = setting.CACHE / f"morphnet-{level}-{seed}.json"
     if not path.exists():
         path.parent.mkdir(parents=True, exist_ok=True)
-        _files.write_json(path, _learn_widths(level, seed))
+        files.write_json(path, _learn_widths(level, seed))
     return json.loads(path.read_text())
 
 

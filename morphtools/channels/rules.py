@@ -9,7 +9,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from morphtools.channels import layouts, multiplying, reshaping, slicing
+from morphtools.channels import layouts, product_rule, reshape_rule, slice_rules
 from morphtools.channels.tracker import Axes, Tracker, known_shape, on
 from morphtools.graph.flat import FUSED_NORM_OPS, PRODUCT_OPS, Node
 
@@ -167,7 +167,7 @@ def _concat(tracker: Tracker, node: Node) -> Axes:
     return axes
 
 
-rule("ExpandDims", "Reshape", "Squeeze")(reshaping.reshape)
-rule(*PRODUCT_OPS)(multiplying.multiply)
-rule("StridedSlice")(slicing.strided_slice)
-rule("Split", "SplitV")(slicing.split)
+rule("ExpandDims", "Reshape", "Squeeze")(reshape_rule.reshape)
+rule(*PRODUCT_OPS)(product_rule.multiply)
+rule("StridedSlice")(slice_rules.strided_slice)
+rule("Split", "SplitV")(slice_rules.split)

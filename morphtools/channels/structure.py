@@ -9,7 +9,7 @@ import pydantic
 from rich.table import Table
 from rich.text import Text
 
-from morphtools import _files, _tables
+from morphtools._util import files, tables
 from morphtools.channels.channel_map import Axis, ChannelMap, full_size
 from morphtools.errors import MorphtoolsError, sentence, suggestion
 
@@ -71,7 +71,7 @@ class Structure(dict[str, int]):
         self.original = dict(original)
 
     def _repr_html_(self) -> str:
-        return _tables.html(widths_table(self))
+        return tables.html(widths_table(self))
 
     @classmethod
     def from_mask(cls, layers: Mapping[str, Axis | int], keep: np.ndarray) -> "Structure":
@@ -88,7 +88,7 @@ class Structure(dict[str, int]):
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> "Structure":
         """Reads a structure file."""
-        return cls.decode(_files.read_json(path), os.fspath(path))
+        return cls.decode(files.read_json(path), os.fspath(path))
 
     @classmethod
     def decode(cls, content: Any, origin: str) -> "Structure":
@@ -116,7 +116,7 @@ class Structure(dict[str, int]):
             name: {"width": len(kept), "original_width": self.original[name], "kept": kept}
             for name, kept in self.kept.items()
         }
-        _files.write_json(path, {"format": FORMAT, "version": 1, "layers": layers})
+        files.write_json(path, {"format": FORMAT, "version": 1, "layers": layers})
 
     def to_mask(self, layers: Mapping[str, Axis | int], channels: ChannelMap) -> np.ndarray:
         """Returns the mask over a model's channels. Layers that are not named follow their ties.
@@ -163,7 +163,7 @@ class Structure(dict[str, int]):
 
 def widths_table(structure: Structure) -> Table:
     """Returns each layer's width before and after."""
-    widths = _tables.table("Layer", "Before", "After")
+    widths = tables.table("Layer", "Before", "After")
     for name, width in structure.items():
         widths.add_row(Text(name), str(structure.original[name]), str(width))
     return widths

@@ -8,7 +8,7 @@ from typing import Any
 from absl.flags import argparse_flags
 
 import morphtools
-from morphtools import _amounts
+from morphtools._util import amounts
 from morphtools.cli.config import RunConfig
 
 # The keys of a run config that are flags too.
@@ -66,7 +66,7 @@ def parser() -> argparse.ArgumentParser:
     prune("--save_structure", type=path, metavar="FILE", help="where to write what was kept")
     prune("--round_to", type=int, default=1, metavar="N", help="keep multiples of N channels")
     prune("--min_width", type=int, default=1, metavar="N", help="keep at least N channels")
-    prune("--threshold", type=_amounts.number, help="the score up to which a channel is dead")
+    prune("--threshold", type=amounts.number, help="the score up to which a channel is dead")
     prune("--overwrite", action="store_true", help="replace files that exist")
 
     explain = command("explain", "Say why a layer is frozen, or why two shrink together.")
@@ -139,7 +139,7 @@ def _model_flags(flag: Any) -> None:
 def _budget(text: str) -> tuple[str | None, float]:
     cost, _, amount = text.rpartition("=")
     try:
-        return cost.strip().lower() or None, _amounts.budget(amount)
+        return cost.strip().lower() or None, amounts.budget(amount)
     except ValueError as error:
         raise argparse.ArgumentTypeError(str(error)) from error
 

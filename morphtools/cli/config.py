@@ -9,8 +9,8 @@ from typing import Annotated, Any, Literal
 
 import pydantic
 
-from morphtools import _amounts
-from morphtools._yaml_file import Count, keyword, listed, read_settings, validate
+from morphtools._util import amounts
+from morphtools._util.yaml_settings import Count, keyword, listed, read_settings, validate
 
 VERSION = 1
 
@@ -59,7 +59,7 @@ _Method = Literal["saliency", "regularizer"]
 _Precision = Literal["float32", "mixed_bfloat16"]
 Keyword = Annotated[str, pydantic.BeforeValidator(keyword)]
 Names = Annotated[list[str] | None, pydantic.BeforeValidator(listed)]
-_AS_NUMBER = pydantic.BeforeValidator(_amounts.number)
+_AS_NUMBER = pydantic.BeforeValidator(amounts.number)
 Number = Annotated[float, _AS_NUMBER]
 Positive = Annotated[Number, pydantic.Field(gt=0)]
 
@@ -72,7 +72,7 @@ class RunConfig(pydantic.BaseModel):
     version: Count = VERSION
     model: Source
     data: Source
-    budget: Annotated[float, pydantic.Field(gt=0), pydantic.BeforeValidator(_amounts.budget)]
+    budget: Annotated[float, pydantic.Field(gt=0), pydantic.BeforeValidator(amounts.budget)]
     out: Annotated[pathlib.Path | str, pydantic.PlainValidator(_path)]
     epochs: Count = 3
     batch_size: Count = 64

@@ -8,9 +8,9 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from morphtools import _limits
-from morphtools._files import Location
-from morphtools.cli import functions, image_folders
+from morphtools._util import size_limits
+from morphtools._util.files import Location
+from morphtools.cli import image_folders, user_functions
 from morphtools.cli.config import Function, RunConfig
 from morphtools.errors import MorphtoolsError, abridge
 
@@ -31,7 +31,7 @@ def load_data(config: RunConfig, model: keras.Model) -> tuple[Any, Any]:
 
 
 def _from_function(function: Function) -> tuple[Any, Any]:
-    data = functions.call(function)
+    data = user_functions.call(function)
     is_pair = isinstance(data, tuple | list) and len(data) == 2
     if is_pair and isinstance(data[0], tuple | tf.data.Dataset):
         return data[0], data[1]
@@ -48,7 +48,7 @@ def _read_arrays(path: Location) -> dict[str, np.ndarray]:
                 )
             source.seek(0)
             with np.load(source, allow_pickle=False) as file:
-                _limits.check_archive(path, file.zip)
+                size_limits.check_archive(path, file.zip)
                 return {name.lower(): np.asarray(file[name]) for name in file.files}
     except MorphtoolsError:
         raise

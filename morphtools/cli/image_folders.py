@@ -6,10 +6,10 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from morphtools._files import Location, join
+from morphtools._util.files import Location, join
 from morphtools.cli.config import RunConfig
 from morphtools.errors import MorphtoolsError, abridge
-from morphtools.training.matching import label_form
+from morphtools.training.data_checks import label_form
 
 HELD_OUT = ("validation", "val", "valid", "test")
 

@@ -10,7 +10,7 @@ from collections.abc import Callable, Sequence
 from importlib import import_module
 from types import ModuleType
 
-from morphtools.cli import starting
+from morphtools.cli import quiet_import
 from morphtools.cli.arguments import OVERRIDES, parser
 from morphtools.cli.config import read_config
 from morphtools.errors import MorphtoolsError
@@ -51,7 +51,7 @@ def main(argv: Sequence[str]) -> int:
 
 
 def _demo(arguments: argparse.Namespace) -> None:
-    _loaded("runs").demo(arguments.out, arguments.overwrite)
+    _loaded("shrink_command").demo(arguments.out, arguments.overwrite)
 
 
 def _shrink(arguments: argparse.Namespace) -> None:
@@ -60,7 +60,7 @@ def _shrink(arguments: argparse.Namespace) -> None:
     if arguments.dry_run:
         print(json.dumps(config.resolved(), indent=2), flush=True)
 
-    runs = _loaded("runs")
+    runs = _loaded("shrink_command")
     if arguments.dry_run:
         runs.dry_run(config, arguments.overwrite)
     else:
@@ -69,7 +69,7 @@ def _shrink(arguments: argparse.Namespace) -> None:
 
 def _loaded(module: str) -> ModuleType:
     """Imports the module of a command, and TensorFlow with it."""
-    starting.import_tensorflow()
+    quiet_import.import_tensorflow()
     return import_module(f"morphtools.cli.{module}")
 
 
@@ -80,9 +80,9 @@ def _from(module: str, name: str) -> _Command:
 _COMMANDS: dict[str, _Command] = {
     "demo": _demo,
     "shrink": _shrink,
-    "prune": _from("pruning", "prune"),
-    "explain": _from("inspecting", "explain"),
-    "profile": _from("inspecting", "profile"),
-    "tpu": _from("tpu", "run"),
-    "check": _from("inspecting", "check"),
+    "prune": _from("prune_command", "prune"),
+    "explain": _from("inspect_commands", "explain"),
+    "profile": _from("inspect_commands", "profile"),
+    "tpu": _from("tpu_command", "run"),
+    "check": _from("inspect_commands", "check"),
 }

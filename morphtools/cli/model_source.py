@@ -4,22 +4,23 @@ from typing import Any
 
 import keras
 
-from morphtools.cli import functions
+from morphtools.cli import user_functions
 from morphtools.cli.config import Function, RunConfig
 from morphtools.errors import MorphtoolsError, look_up
-from morphtools.graph import keras_layers, libraries, rebuilding
-from morphtools.loading.load import load
-from morphtools.training import preparing
+from morphtools.io.load import load
+from morphtools.keras_compat import layer_kinds, libraries
+from morphtools.surgery import obstacles
+from morphtools.training import model_copies
 
 
 def load_model(config: RunConfig) -> keras.Model:
     """Loads or builds the model. The config's loss and metrics replace the model's own."""
     model = (
-        functions.call(config.model)
+        user_functions.call(config.model)
         if isinstance(config.model, Function)
         else load(config.model, trust=config.trust)
     )
-    rebuilding.check(model)
+    obstacles.check(model)
     library, compiled = libraries.of(model).LIBRARY, libraries.of(model).compile_arguments(model)
     own = compiled or {"optimizer": "adam"}
     changes: dict[str, Any] = {}
@@ -43,7 +44,7 @@ def load_model(config: RunConfig) -> keras.Model:
         )
     if changes:
         model.compile(**own | changes)
-    return model if config.precision is None else preparing.in_precision(model, config.precision)
+    return model if config.precision is None else model_copies.in_precision(model, config.precision)
 
 
 def _by_name(module: Any) -> dict[str, Any]:
@@ -69,8 +70,8 @@ def _loss(name: str, from_logits: bool | None, model: keras.Model) -> keras.Loss
 
 def _gives_logits(model: keras.Model) -> bool:
     last = model.layers[-1]
-    activation = keras_layers.activation(last)
-    if keras_layers.kind(last) == "Softmax" or activation in ("softmax", "sigmoid"):
+    activation = layer_kinds.activation(last)
+    if layer_kinds.kind(last) == "Softmax" or activation in ("softmax", "sigmoid"):
         return False
     if activation == "linear" and hasattr(last, "kernel"):
         return True

@@ -4,14 +4,14 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from morphtools.cloud.compiling import compile_model
-    from morphtools.cloud.connecting import connect
     from morphtools.cloud.health import status
+    from morphtools.cloud.model_step import compile_model
+    from morphtools.cloud.strategy import connect
 
 __all__ = ["compile_model", "connect", "status"]
 
 # Loaded on first use, so that the compiler's process does not import TensorFlow.
-_HOMES = {"compile_model": "compiling", "connect": "connecting", "status": "health"}
+_HOMES = {"compile_model": "model_step", "connect": "strategy", "status": "health"}
 
 
 def __getattr__(name: str) -> Any:

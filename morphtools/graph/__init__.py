@@ -1,1 +1,1 @@
-"""Turns a model into one flat list of ops, whichever framework built it."""
+"""The flat graph of TensorFlow ops, which knows nothing of Keras."""

@@ -5,8 +5,9 @@ from collections.abc import Callable, Sequence
 
 import tensorflow as tf
 
-from morphtools import _handles, _tf_internals, tpu_util
-from morphtools.graph import gates, loops, sizing, static_shapes
+from morphtools import tpu_util
+from morphtools._util import tf_internals, variable_handles
+from morphtools.graph import loops, size_guard, static_shapes
 from morphtools.graph.flat import (
     FUSED_NORM_OPS,
     PRODUCT_OPS,
@@ -19,13 +20,14 @@ from morphtools.graph.flat import (
     all_nodes,
     weight_behind,
 )
+from morphtools.keras_compat import gates
 
 # Each output of these is the first input, so they need no node.
 _ALIASES = frozenset({"Enter", "Identity", "RefEnter", "RefSwitch", "Switch"})
 _CONDS = frozenset({"If", "StatelessIf"})
 _LOOPS = frozenset({"StatelessWhile", "While"})
 # Stateful ops that have no effect of their own.
-_QUIET = frozenset({"ReadVariableOp", "VarHandleOp", *_tf_internals.CALL_OPS})
+_QUIET = frozenset({"ReadVariableOp", "VarHandleOp", *tf_internals.CALL_OPS})
 _FEEDS = frozenset(
     {"InfeedDequeue", "InfeedDequeueTuple", "IteratorGetNext", "Placeholder"}
     | {"PlaceholderWithDefault", "TPUReplicatedInput"}
@@ -37,7 +39,7 @@ Known = dict[int, Value]
 
 def hides_products(op: tf.Operation) -> bool:
     """Returns whether a convolution or matrix product lies inside a call, loop or cond."""
-    inner = (each for body in _tf_internals.function_bodies(op) for each in body.get_operations())
+    inner = (each for body in tf_internals.function_bodies(op) for each in body.get_operations())
     return any(each.type in PRODUCT_OPS or hides_products(each) for each in inner)
 
 
@@ -68,7 +70,7 @@ class Flattener:
         self._back_edges: list[tf.Tensor] = []
         self._has_left_a_loop = False
         self._shapes = static_shapes.Shapes()
-        self._sizing = sizing.Sizing()
+        self._sizing = size_guard.Sizing()
         self._graphs: list[tuple[tf.Graph, str]] = []
         for tensor, shape in itertools.zip_longest(inputs, shapes):
             node = Node(tensor.op, "Input", layer_of(tensor.op, None), is_activation=True)
@@ -83,7 +85,7 @@ class Flattener:
             (op, self._layer_of(op, caller))
             for graph, caller in graphs
             for op in graph.get_operations()
-            if id(op) not in seen and op.type not in _QUIET and _tf_internals.is_stateful(op)
+            if id(op) not in seen and op.type not in _QUIET and tf_internals.is_stateful(op)
         ]
 
     def values(self, tensors: Sequence[tf.Tensor]) -> list[Value]:
@@ -131,7 +133,7 @@ class Flattener:
         if kind == "ReadVariableOp" and not inlined:
             return kind, ()
         if kind == "Placeholder" and not inlined:
-            outer = _handles.captured(op.outputs[0])
+            outer = variable_handles.captured(op.outputs[0])
             if outer is not None and tf.is_symbolic_tensor(outer):
                 return "Alias", [outer]
         if kind in _FEEDS and op.outputs[0].dtype != tf.resource:
@@ -145,11 +147,7 @@ class Flattener:
         if kind == "Exit":
             self._has_left_a_loop = True
         # With a product inside, the cost would depend on the branch.
-        if (
-            kind in _CONDS
-            and len(_tf_internals.function_bodies(op)) == 2
-            and not hides_products(op)
-        ):
+        if kind in _CONDS and len(tf_internals.function_bodies(op)) == 2 and not hides_products(op):
             return "Cond", op.inputs[1:]
         return kind, op.inputs
 
@@ -160,8 +158,8 @@ class Flattener:
             return inputs * len(op.outputs)
         if kind == "IdentityN":
             return inputs
-        if kind in _tf_internals.CALL_OPS:
-            for body in _tf_internals.function_bodies(op):
+        if kind in tf_internals.CALL_OPS:
+            for body in tf_internals.function_bodies(op):
                 self._graphs.append((body, layer))
                 arguments = dict(zip(map(id, body.inputs), inputs, strict=False))
                 return self._visit(body.outputs[: len(op.outputs)], arguments, layer)
@@ -173,7 +171,7 @@ class Flattener:
             node.is_activation = _is_activation(node)
         if kind == "ResourceGather":
             handle = inputs[0].tensor
-            node.table = self._weight_of(_handles.variable_of(handle, handle.graph), layer)
+            node.table = self._weight_of(variable_handles.variable_of(handle, handle.graph), layer)
         if kind in _LOOPS:
             node.loop = self._enter_loop(node)
         if kind == "Gate" and (logits := weight_behind(inputs[0])):
@@ -182,8 +180,8 @@ class Flattener:
 
     def _enter_loop(self, loop: Node) -> Loop | None:
         """Flattens a loop's body apart from the rest, so that its work can be counted."""
-        bodies = _tf_internals.function_bodies(loop.op)
-        condition = _tf_internals.loop_condition(loop.op)
+        bodies = tf_internals.function_bodies(loop.op)
+        condition = tf_internals.loop_condition(loop.op)
         if not bodies or condition is None:
             return None
         outer_nodes, self.nodes = self.nodes, []
@@ -205,7 +203,7 @@ class Flattener:
         if key not in self._branches:
             self._branches[key] = [
                 (body, dict(zip(map(id, body.inputs), inputs, strict=False)))
-                for body in _tf_internals.function_bodies(tensor.op)
+                for body in tf_internals.function_bodies(tensor.op)
             ]
         results = tuple(
             self._visit([body.outputs[tensor.value_index]], arguments, layer)[0]
@@ -230,11 +228,11 @@ class Flattener:
 
     def _resolve(self, read: Node) -> None:
         if read.type == "VariableV2":
-            variable = _handles.reference_variable(read.op.outputs[0])
+            variable = variable_handles.reference_variable(read.op.outputs[0])
         elif read.inputs:
             # A function's body can't tell which variable a call hands it, so ask at the call.
             handle = read.inputs[0].tensor
-            variable = _handles.variable_of(handle, handle.graph)
+            variable = variable_handles.variable_of(handle, handle.graph)
         else:
             variable = tpu_util.maybe_convert_to_variable(read.op.outputs[0])
         read.weight = self._weight_of(variable, read.layer)

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import tensorflow as tf
 
-from morphtools.graph import folding
+from morphtools.graph import shape_arithmetic
 from morphtools.graph.flat import Node, Value
 
 
@@ -38,7 +38,9 @@ def count_trips(goes_on: Value, states: Sequence[Value], updates: Sequence[Value
     update = updates[states.index(counter)].node
     if update.type != "AddV2" or update.inputs[0] is not counter:
         return None
-    start, step, stop = map(folding.fold, (counter.node.inputs[0], update.inputs[1], limit))
+    start, step, stop = map(
+        shape_arithmetic.fold, (counter.node.inputs[0], update.inputs[1], limit)
+    )
     if start is None or step is None or stop is None or step <= 0:
         return None
     return len(range(int(start), int(stop), int(step)))

@@ -11,7 +11,7 @@ import tensorflow as tf
 
 from morphtools.errors import MorphtoolsError
 from morphtools.graph.flat import Node, Shape, Value
-from morphtools.graph.folding import fold
+from morphtools.graph.shape_arithmetic import fold
 
 # Ops that keep the batch axis of their first input. They are most ops, so worth a short cut.
 _BATCH_FIRST = frozenset(

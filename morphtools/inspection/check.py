@@ -5,12 +5,12 @@ import pathlib
 from typing import Any
 
 from morphtools.cloud import compiler
-from morphtools.cloud.compiling import compile_model
+from morphtools.cloud.model_step import compile_model
 from morphtools.costs.chips import chip_name
 from morphtools.errors import MorphtoolsError, check_count, suggestion
-from morphtools.graph import adapters
-from morphtools.inspection import accelerator, prunable, tpu
-from morphtools.inspection.report import ERROR, Problem, Report
+from morphtools.frontend import dispatch
+from morphtools.inspection import accelerator_check, prunable_check, tpu_check
+from morphtools.inspection.problems import ERROR, Problem, Report
 from morphtools.options import parse_options
 
 _BUILT_IN = ("prunable", "tpu")
@@ -45,7 +45,9 @@ def check(
         check_count("batch_size", batch_size)
     name = os.fspath(target)
     if name.lower() == "prunable":
-        return prunable.report(model, adapters.flatten(model, input_shape), score, cost, parsed)
+        return prunable_check.report(
+            model, dispatch.flatten(model, input_shape), score, cost, parsed
+        )
     if name.lower() == "tpu":
         return _for_tpu(model, input_shape, batch_size, training, chip)
     path = pathlib.Path(name).expanduser()
@@ -53,17 +55,17 @@ def check(
         raise MorphtoolsError(
             f"Unknown target {name!r}. {suggestion(name, _BUILT_IN)} Or name a YAML file."
         )
-    described = accelerator.read_target(name if "://" in name else path)
-    return accelerator.report(adapters.flatten(model, input_shape), described)
+    described = accelerator_check.read_target(name if "://" in name else path)
+    return accelerator_check.report(dispatch.flatten(model, input_shape), described)
 
 
 def _for_tpu(
     model: Any, input_shape: Any, batch_size: int | None, training: bool, chip: str | None
 ) -> Report:
     chip = chip and chip_name(chip)
-    graph = adapters.flatten(model, input_shape, training)
+    graph = dispatch.flatten(model, input_shape, training)
     batch_size = batch_size or (graph.batch_size if graph.batch_size > 1 else None)
-    problems = tpu.problems(graph, batch_size)
+    problems = tpu_check.problems(graph, batch_size)
     note = "Op support is from XLA's kernel registry. Nothing was compiled for a TPU."
     # The compiler stops at its first problem, so it comes in once the others are gone.
     if chip and callable(model) and all(each.severity != ERROR for each in problems):

@@ -12,10 +12,10 @@ from morphtools.channels.channel_map import Axis
 from morphtools.channels.tracker import Tie
 from morphtools.costs.products import makers
 from morphtools.errors import abridge, look_up
-from morphtools.graph import adapters
+from morphtools.frontend import dispatch
 from morphtools.graph.flat import Node
 from morphtools.options import parse_options
-from morphtools.regularizers.analysis import Analysis
+from morphtools.selection.analysis import Analysis
 
 
 class Op(NamedTuple):
@@ -66,7 +66,7 @@ def explain(
         score: As for `Regularizer`, like the arguments that follow.
     """
     parsed = parse_options(options, score, cost)
-    graph = adapters.flatten(model, input_shape)
+    graph = dispatch.flatten(model, input_shape)
     explainer = _Explainer(Analysis(graph, score, cost, options=parsed, may_be_empty=True))
     return explainer.frozen(layer) if other is None else explainer.tied(layer, other)
 

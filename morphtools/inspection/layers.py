@@ -6,9 +6,10 @@ from typing import Any
 
 import tensorflow as tf
 
-from morphtools.graph import adapters, larq, libraries
+from morphtools.frontend import dispatch
+from morphtools.frontend.keras_adapter import KerasGraph
 from morphtools.graph.flat import PRODUCT_OPS, FlatGraph, Node, Value
-from morphtools.graph.keras_adapter import KerasGraph
+from morphtools.keras_compat import larq, libraries
 
 
 @dataclasses.dataclass
@@ -81,7 +82,7 @@ def _keras_weights(model: Any, graph: FlatGraph) -> list[tuple[str, Any, Any]]:
             id(libraries.unwrapped(w)): n for n, o in owners[::-1] for w in libraries.weights_of(o)
         }
     else:
-        names = adapters.layer_names(model)
+        names = dispatch.layer_names(model)
     # Innermost first, so that each weight is met with the layer that made it.
     return [
         (names.get(id(libraries.unwrapped(weight)), model.name), layer, weight)

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from morphtools.errors import suggestion
-from morphtools.inspection.steps import KINDS
+from morphtools.inspection.accelerator_steps import KINDS
 
 
 class _Item(NamedTuple):

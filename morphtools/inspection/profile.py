@@ -7,12 +7,12 @@ from typing import Any
 
 from rich.table import Table
 
-from morphtools import _tables
-from morphtools.channels.mapping import map_channels
-from morphtools.costs.finding import find_products
-from morphtools.costs.kinds import COSTS
+from morphtools._util import tables
+from morphtools.channels.propagation import map_channels
+from morphtools.costs.product_search import find_products
 from morphtools.costs.products import Product
-from morphtools.graph import adapters
+from morphtools.costs.registry import COSTS
+from morphtools.frontend import dispatch
 from morphtools.graph.flat import Shape, Value
 from morphtools.inspection import layers
 from morphtools.options import Options
@@ -77,14 +77,14 @@ class Profile:
         )
 
     def __str__(self) -> str:
-        return "\n".join([_tables.text(self._table()), *self._remarks()])
+        return "\n".join([tables.text(self._table()), *self._remarks()])
 
     def _repr_html_(self) -> str:
-        return _tables.html(self._table()) + _tables.paragraphs(self._remarks())
+        return tables.html(self._table()) + tables.paragraphs(self._remarks())
 
     def _table(self) -> Table:
         headings = "Output", "Params", "Weight bytes", "Activation bytes", "MACs", "Latency (µs)"
-        table = _tables.table("Layer", *headings)
+        table = tables.table("Layer", *headings)
         for each in self.layers:
             table.add_row(each.name, _shapes(each.output_shapes), *_figures(each))
         table.add_section()
@@ -98,7 +98,7 @@ class Profile:
 
     def beside(self, other: "Profile") -> str:
         """Returns two tables that set another model next to this one: by layer, and in total."""
-        rows = _tables.table(
+        rows = tables.table(
             "Layer", *(f"{h} {n}" for h in ("Output", "Params", "MACs") for n in "AB")
         )
         sides = [{each.name: each for each in side.layers} for side in (self, other)]
@@ -114,7 +114,7 @@ class Profile:
                 for side in sides
             ]
             rows.add_row(name, *(cell for pair in zip(*cells, strict=True) for cell in pair))
-        totals = _tables.table("Total", "A", "B", "B / A")
+        totals = tables.table("Total", "A", "B", "B / A")
         for key in _TOTALS:
             first, second = getattr(self, key), getattr(other, key)
             label = "latency (ns)" if key == "latency" else key.replace("_", " ")
@@ -122,7 +122,7 @@ class Profile:
                 label, _count(first), _count(second), f"{second / first:.1%}" if first else ""
             )
         notes = dict.fromkeys([*self._notes("A"), *other._notes("B")])
-        return "\n".join([_tables.text(rows), "", _tables.text(totals), *notes])
+        return "\n".join([tables.text(rows), "", tables.text(totals), *notes])
 
     def _notes(self, label: str = "the model") -> list[str]:
         notes = [
@@ -145,7 +145,7 @@ def profile(
         batch_size: The batch to estimate it for.
     """
     options = Options(hardware=hardware, inference_batch=batch_size)
-    graph = adapters.flatten(model, input_shape)
+    graph = dispatch.flatten(model, input_shape)
     channels = map_channels(graph)
     products, uncounted = find_products(graph, channels)
     latency = COSTS["latency"].make(graph, channels, products, options)

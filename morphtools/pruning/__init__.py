@@ -1,1 +1,1 @@
-"""Chooses the channels that fit a budget, and rebuilds the model without the rest."""
+"""`prune`: one cut, with no training."""

@@ -6,22 +6,22 @@ from typing import Any
 
 import numpy as np
 
-from morphtools import _collector
+from morphtools._util import gc_pause
 from morphtools.channels.structure import Structure
 from morphtools.errors import MorphtoolsError, RebuildError
-from morphtools.graph import adapters, rebuilding
+from morphtools.frontend import dispatch
 from morphtools.options import parse_options
-from morphtools.pruning import compiling
-from morphtools.pruning.cutting import cut
+from morphtools.pruning.cut import cut
 from morphtools.pruning.result import Result
-from morphtools.pruning.selection import Selector
-from morphtools.regularizers import budgets
-from morphtools.regularizers.analysis import Analysis
+from morphtools.selection import budgets
+from morphtools.selection.analysis import Analysis
+from morphtools.selection.selector import Selector
+from morphtools.surgery import obstacles, optimizer_state
 
 _NOTICEABLE_SHIFT = 0.01
 
 
-@_collector.paused()
+@gc_pause.paused()
 def prune(
     model: Any,
     budget: budgets.Budget | None = None,
@@ -70,10 +70,10 @@ def prune(
     costs = budgets.cost_names(budget, cost)
     parsed = parse_options(options, score, *costs)
     try:
-        graph: Any = adapters.flatten(model, input_shape)
+        graph: Any = dispatch.flatten(model, input_shape)
         analysis = Analysis(graph, score, costs[0], threshold, parsed, structure is not None)
     except MorphtoolsError as error:
-        if isinstance(model, str) or (reason := rebuilding.obstacle(model)) is None:
+        if isinstance(model, str) or (reason := obstacles.obstacle(model)) is None:
             raise
         raise RebuildError(f"{reason} Its structure file cannot be made either. {error}") from error
     scores, limits = analysis.scores(), []
@@ -85,10 +85,10 @@ def prune(
         selector = Selector(analysis, scores, round_to, min_width, costs)
         limits = selector.limits(budget)
         keep = selector.fit(scores, np.ones(len(scores), bool), limits)
-    rebuilding.check(model, analysis.structure(keep))
+    obstacles.check(model, analysis.structure(keep))
     result, surgery = cut(analysis, keep, limits, dead=scores <= analysis.threshold)
-    if compiling.is_compiled(model):
-        compiling.carry_optimizer(model, surgery)
+    if optimizer_state.is_compiled(model):
+        optimizer_state.carry_optimizer(model, surgery)
     if budget is None and structure is None and result.output_shift > _NOTICEABLE_SHIFT:
         warnings.warn(
             f"Removing the dead channels moved the outputs by {result.output_shift:.2g}, relative "

@@ -6,11 +6,11 @@ from typing import Any, NamedTuple
 
 from rich.table import Table
 
-from morphtools import _tables
+from morphtools._util import tables
 from morphtools.channels.structure import Structure
-from morphtools.costs.kinds import COSTS
+from morphtools.costs.registry import COSTS
 from morphtools.errors import amount
-from morphtools.regularizers.analysis import Frozen
+from morphtools.selection.analysis import Frozen
 
 
 class Spending(NamedTuple):
@@ -53,8 +53,8 @@ class Result:
     costs: Mapping[str, Spending] = dataclasses.field(default_factory=dict)
 
     def _repr_html_(self) -> str:
-        summary = _tables.html(summary_table(self))
-        return summary + self.structure._repr_html_() + _tables.paragraphs(remarks(self))
+        summary = tables.html(summary_table(self))
+        return summary + self.structure._repr_html_() + tables.paragraphs(remarks(self))
 
 
 def remarks(result: Result) -> list[str]:
@@ -67,7 +67,7 @@ def summary_table(
     result: Result, unit: str = "", params_before: int | None = None, data: str = "validation"
 ) -> Table:
     """Returns the costs and metrics before and after. `unit` is for a result with no budget."""
-    summary = _tables.table("", "Before", "After", "Change", "Budget")
+    summary = tables.table("", "Before", "After", "Change", "Budget")
     costs = [(COSTS[name].unit, each) for name, each in result.costs.items()]
     only = unit, Spending(result.cost_before, result.cost_after, result.budget)
     for name, (before, after, budget) in costs or [only]:

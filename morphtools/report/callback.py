@@ -8,15 +8,16 @@ from typing import Any
 
 import numpy as np
 
-from morphtools import _files
+from morphtools._util import files
 from morphtools.errors import MorphtoolsError
-from morphtools.graph import libraries, rebuilding
-from morphtools.pruning import cutting
+from morphtools.keras_compat import libraries
+from morphtools.pruning import cut
 from morphtools.pruning.result import Result
-from morphtools.pruning.selection import Selector
-from morphtools.regularizers import budgets
-from morphtools.regularizers.regularizer import Regularizer, parts_of
-from morphtools.report import page, scalars, timing
+from morphtools.regularizer.regularizer import Regularizer, parts_of
+from morphtools.report import cpu_latency, page, tensorboard
+from morphtools.selection import budgets
+from morphtools.selection.selector import Selector
+from morphtools.surgery import obstacles
 
 
 def callback(
@@ -56,8 +57,8 @@ class _Recorder:
     def begin(self, logs: Any) -> None:
         self._note_cost()
         if self._writes:
-            _files.check_writable(self._folder)
-            self._scalars = scalars.Scalars(self._folder)
+            files.check_writable(self._folder)
+            self._scalars = tensorboard.Scalars(self._folder)
 
     def end_epoch(self, epoch: int, logs: dict[str, Any]) -> None:
         step, cost = self._note_cost()
@@ -75,13 +76,15 @@ class _Recorder:
         analysis = self._analysis
         scores = analysis.scores()
         keep = Selector(analysis, scores).alive(scores)
-        if (obstacle := rebuilding.obstacle(self._model)) is None:
-            result, _ = cutting.cut(analysis, keep, [], dead=scores <= analysis.threshold)
-            latency = timing.cpu_latency([self._model, result.model], cutting.noise(analysis.graph))
+        if (obstacle := obstacles.obstacle(self._model)) is None:
+            result, _ = cut.cut(analysis, keep, [], dead=scores <= analysis.threshold)
+            latency = cpu_latency.cpu_latency(
+                [self._model, result.model], cut.noise(analysis.graph)
+            )
         else:
             costs = analysis.full_cost, analysis.cost_of(keep), None
             result = Result(None, analysis.structure(keep), *costs, analysis.frozen, math.nan)
-            latency = timing.Latency(problem=obstacle)
+            latency = cpu_latency.Latency(problem=obstacle)
         if not self._writes:
             return
         self._scalars.close()

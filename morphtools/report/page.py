@@ -7,10 +7,10 @@ import jinja2
 import numpy as np
 from markupsafe import Markup
 
-from morphtools import _files, _tables
+from morphtools._util import files, tables
 from morphtools.pruning.result import Result, summary_table
 from morphtools.report import charts
-from morphtools.report.timing import Latency
+from morphtools.report.cpu_latency import Latency
 
 NAME = "report.html"
 
@@ -56,14 +56,14 @@ def write(folder: str, result: Result, course: Course) -> None:
     text = jinja2.Template(source, autoescape=True, undefined=jinja2.StrictUndefined).render(
         result=result,
         course=course,
-        summary=Markup(_tables.html(summary)),
+        summary=Markup(tables.html(summary)),
         figures=[
             _cost_chart(result, course),
             *_metric_charts(result, course.data),
             charts.histogram("Channels by score", course.score_name, spread),
         ],
     )
-    _files.write_text(_files.join(folder, NAME), text)
+    files.write_text(files.join(folder, NAME), text)
 
 
 def _cost_chart(result: Result, course: Course) -> Markup:

@@ -7,9 +7,9 @@ import keras
 import tensorflow as tf
 
 from morphtools import tpu_util
-from morphtools.graph import libraries
-from morphtools.training.distilling import Teacher
-from morphtools.training.steering import Steering
+from morphtools.keras_compat import libraries
+from morphtools.training.cost_ramp import Steering
+from morphtools.training.teacher import Teacher
 
 
 class Loop:

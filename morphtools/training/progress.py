@@ -6,7 +6,7 @@ from types import TracebackType
 from rich import progress
 from rich.console import Console
 
-from morphtools.report.scalars import Scalars
+from morphtools.report.tensorboard import Scalars
 
 
 class Progress:

@@ -6,11 +6,11 @@ import time
 import tensorflow as tf
 
 from morphtools.errors import MorphtoolsError
+from morphtools.training.checkpoints import Checkpoints, RunState
 from morphtools.training.loop import Loop
-from morphtools.training.planning import Plan
+from morphtools.training.plan import Plan
 from morphtools.training.progress import Progress
-from morphtools.training.state import Checkpoints, RunState
-from morphtools.training.stopping import held_signals
+from morphtools.training.signals import held_signals
 from morphtools.training.workers import Workers
 
 _SECONDS_BETWEEN_SAVES = 600

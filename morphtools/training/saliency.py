@@ -7,8 +7,8 @@ import tensorflow as tf
 
 from morphtools.costs.products import along
 from morphtools.graph.flat import Weight
-from morphtools.regularizers.analysis import Analysis
-from morphtools.regularizers.scores import read_weight
+from morphtools.selection.analysis import Analysis
+from morphtools.selection.scores import read_weight
 
 # A weight, and the channel of each of its entries, in a shape that broadcasts to it.
 _Place = tuple[Weight, np.ndarray]

@@ -7,18 +7,18 @@ from typing import Any
 
 import numpy as np
 
-from morphtools import _files
-from morphtools.pruning import compiling
-from morphtools.pruning.cutting import cut
+from morphtools._util import files
+from morphtools.pruning.cut import cut
 from morphtools.pruning.result import Result
-from morphtools.regularizers import budgets
-from morphtools.report import page, timing
-from morphtools.training import matching, preparing, statistics
+from morphtools.report import cpu_latency, page
+from morphtools.selection import budgets
+from morphtools.surgery import optimizer_state
+from morphtools.training import batch_norm_refresh, data_checks, model_copies
+from morphtools.training.checkpoints import Checkpoints, RunState
 from morphtools.training.loop import Loop
-from morphtools.training.planning import Plan, Settings
+from morphtools.training.plan import Plan, Settings
 from morphtools.training.progress import Progress
 from morphtools.training.run import Run
-from morphtools.training.state import Checkpoints, RunState
 from morphtools.training.workers import Workers
 
 _STATISTICS_BATCHES = 50
@@ -118,15 +118,15 @@ def shrink(
 def carry_out(plan: Plan, checkpoint_dir: _Folder, log_dir: _Folder, verbose: bool) -> Result:
     """Runs a plan, or the rest of it. `log_dir` takes the scalars for TensorBoard."""
     workers = Workers(plan.model.distribute_strategy)
-    origin = "" if checkpoint_dir is None else preparing.digest(plan.model)
+    origin = "" if checkpoint_dir is None else model_copies.digest(plan.model)
     state = RunState(plan.identity(), origin, plan.steering)
     checkpoints = Checkpoints(checkpoint_dir, state, workers)
     log_dir = os.path.expanduser(log_dir) if log_dir is not None and workers.is_chief else None
     if log_dir is not None:
-        _files.check_writable(log_dir)
+        files.check_writable(log_dir)
     lengths = plan.settings.epochs, plan.training.steps_per_epoch
     progress = Progress(*lengths, verbose and workers.is_chief, log_dir)
-    with progress, matching.data_errors():
+    with progress, data_checks.data_errors():
         for frozen in plan.analysis.frozen:
             progress.say(f"Kept whole: {frozen}.")
         if checkpoints.resume():
@@ -150,7 +150,7 @@ def write_report(folder: str, plan: Plan, result: Result, data: str = "validatio
         score_name="saliency" if steering.saliency else analysis.score_name,
         scores=steering.ranks,
         keep=steering.keep,
-        latency=timing.cpu_latency([plan.model, result.model], plan.batch[0]),
+        latency=cpu_latency.cpu_latency([plan.model, result.model], plan.batch[0]),
         params_before=plan.model.count_params(),
         data=data,
     )
@@ -165,7 +165,7 @@ def _train(plan: Plan, run: Run, state: RunState, checkpoints: Checkpoints) -> R
         checkpoints.track(loop.variables())
         if validation is not None and not state.step:
             # New gates change the outputs, so then the given model is measured on another copy.
-            plain = preparing.plain_loop(plan.given, batch) if gates else loop
+            plain = model_copies.plain_loop(plan.given, batch) if gates else loop
             state.metrics_before = plain.evaluate(validation)
         run.train(loop, until=plan.steps_before_cut)
     else:
@@ -174,7 +174,7 @@ def _train(plan: Plan, run: Run, state: RunState, checkpoints: Checkpoints) -> R
             gate.assign(np.float32(logits))
 
     result, surgery = cut(plan.analysis, plan.steering.keep, plan.limits, inputs=batch[0])
-    compiling.carry_optimizer(copy, surgery)
+    optimizer_state.carry_optimizer(copy, surgery)
     loop = Loop(result.model, batch, teacher=plan.teacher)
     checkpoints.track(loop.variables())
     if state.cut is None:
@@ -182,7 +182,9 @@ def _train(plan: Plan, run: Run, state: RunState, checkpoints: Checkpoints) -> R
         checkpoints.save()
     run.train(loop, until=plan.steps)
 
-    statistics.refresh(loop, run.batches, min(_STATISTICS_BATCHES, plan.training.steps_per_epoch))
+    batch_norm_refresh.refresh(
+        loop, run.batches, min(_STATISTICS_BATCHES, plan.training.steps_per_epoch)
+    )
     loop.average_replicas()
     metrics_after = {} if validation is None else loop.evaluate(validation)
     # The run's schedule has decayed to zero, and would make any further training do nothing.
@@ -190,7 +192,7 @@ def _train(plan: Plan, run: Run, state: RunState, checkpoints: Checkpoints) -> R
     twins = [
         (old, finals[id(middle)]) for old, middle in plan.copying.twins if id(middle) in finals
     ]
-    compiling.compile_afresh(result.model, plan.model, twins)
+    optimizer_state.compile_afresh(result.model, plan.model, twins)
     return dataclasses.replace(
         result,
         output_shift=state.cut["shift"],

@@ -5,9 +5,9 @@ import math
 import numpy as np
 import tensorflow as tf
 
-from morphtools.regularizers.analysis import Analysis
-from morphtools.regularizers.budgets import Limit
-from morphtools.regularizers.dense_term import DenseTerm
+from morphtools.regularizer.dense_term import DenseTerm
+from morphtools.selection.analysis import Analysis
+from morphtools.selection.budgets import Limit
 
 # The strength times the model's cost, as a share of the loss's scale.
 _START, _LEAST, _MOST = 0.5, 0.001, 2.0

@@ -9,7 +9,7 @@ import tensorflow as tf
 from absl.testing import parameterized
 from keras import layers
 
-from morphtools import _limits
+from morphtools._util import size_limits
 from tests import formats, kit
 from tests.cli.running import run
 
@@ -198,7 +198,7 @@ class ShrinkCommandTest(parameterized.TestCase, tf.test.TestCase):
 
     def test_npz_that_unpacks_past_the_limit(self):
         self.save_arrays(x=np.zeros(2**20), y=LABELS)
-        with mock.patch.object(_limits, "UNPACKED_BYTES", 2**20):
+        with mock.patch.object(size_limits, "UNPACKED_BYTES", 2**20):
             self.fail_with("data.npz unpacks to")
 
 

@@ -6,7 +6,7 @@ from unittest import mock
 
 from absl.testing import absltest
 
-from morphtools.cli import runs
+from morphtools.cli import shrink_command
 from morphtools.cli.config import RunConfig, read_config
 from tests.cli.running import python, run
 
@@ -62,7 +62,10 @@ class DemoTest(absltest.TestCase):
     def test_example_config_is_the_demo(self):
         example = read_config(ROOT / "configs/digits.yaml")
         self.assertEqual(str(example.model), "morphtools.demo:trained_resnet")
-        settings = runs.DEMO_SETTINGS | {"model": str(example.model), "out": "runs/digits"}
+        settings = shrink_command.DEMO_SETTINGS | {
+            "model": str(example.model),
+            "out": "runs/digits",
+        }
         demo = RunConfig.model_validate(settings, context={"folder": ROOT / "configs"})
         self.assertEqual(example, demo)
 

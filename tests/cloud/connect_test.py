@@ -13,7 +13,7 @@ from absl.testing import parameterized
 from oauth2client import client as oauth
 
 import morphtools as mt
-from morphtools.cloud import connecting, health
+from morphtools.cloud import health, strategy
 from tests import (
     devices,  # noqa: F401
     formats,
@@ -46,7 +46,7 @@ class NamedTpuTest(parameterized.TestCase, tf.test.TestCase):
     def setUp(self):
         super().setUp()
         self.enter_context(mock.patch.object(health, "_FIRST_PAUSE", 0.05))
-        self.start = self.enter_context(mock.patch.object(connecting, "_start"))
+        self.start = self.enter_context(mock.patch.object(strategy, "_start"))
         self.enter_context(mock.patch.object(oauth, "NO_GCE_CHECK", "True"))
         self.enter_context(api_server.only_loopback())
 
@@ -133,7 +133,7 @@ class LocalTest(parameterized.TestCase, tf.test.TestCase):
         (["tensorflow-tpu"], "libtpu is missing"),
     )
     def test_tpu_vm_with_a_wrong_install(self, installed, message):
-        self.enter_context(mock.patch.object(connecting, "_is_installed", installed.__contains__))
+        self.enter_context(mock.patch.object(strategy, "_is_installed", installed.__contains__))
         self.enter_context(mock.patch.dict(os.environ))
         os.environ.pop("TPU_LIBRARY_PATH", None)
         self.enter_context(mock.patch("importlib.util.find_spec", return_value=None))
@@ -141,7 +141,7 @@ class LocalTest(parameterized.TestCase, tf.test.TestCase):
             mt.cloud.connect("local")
 
     def test_no_tpu_is_an_error_and_never_a_cpu(self):
-        self.enter_context(mock.patch.object(connecting, "_check_local_install"))
+        self.enter_context(mock.patch.object(strategy, "_check_local_install"))
         with self.assertRaisesRegex(mt.MorphtoolsError, "could not be started.*PLUGGABLE"):
             mt.cloud.connect("local")
 

@@ -9,7 +9,7 @@ from absl.testing import parameterized
 
 import morphtools as mt
 from morphtools.report import page
-from morphtools.report.timing import Latency
+from morphtools.report.cpu_latency import Latency
 from tests import kit
 
 NAME = "in->hidden"

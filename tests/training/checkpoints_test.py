@@ -12,7 +12,7 @@ from absl.testing import parameterized
 import morphtools as mt
 from morphtools.training.run import Run
 from tests import catalogue, kit
-from tests.graph import graph_kinds
+from tests.frontend import graph_kinds
 
 SAMPLES = pathlib.Path(__file__).parents[1] / "samples"
 VALUE = "/.ATTRIBUTES/VARIABLE_VALUE"

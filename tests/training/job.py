@@ -58,7 +58,7 @@ if __name__ == "__main__":
         wrap(
             death[0], lambda *_: next(calls, None) is None and os.kill(os.getpid(), signal.SIGKILL)
         )
-    for writer in ("tensorflow:train.CheckpointManager.save", "morphtools._files.write_json"):
+    for writer in ("tensorflow:train.CheckpointManager.save", "morphtools._util.files.write_json"):
         wrap(writer, lambda *_: notes.update(writes=notes["writes"] + 1))
     wrap(
         f"{shrink.__name__}.carry_out",

@@ -11,12 +11,12 @@ from absl.testing import parameterized
 from keras import layers
 
 import morphtools as mt
-from morphtools.graph import keras_adapter
-from morphtools.pruning.selection import Selector
-from morphtools.regularizers.analysis import Analysis
-from morphtools.training import statistics
+from morphtools.frontend import keras_adapter
+from morphtools.selection.analysis import Analysis
+from morphtools.selection.selector import Selector
+from morphtools.training import batch_norm_refresh
+from morphtools.training.cost_ramp import Steering
 from morphtools.training.loop import Loop
-from morphtools.training.steering import Steering
 from tests import catalogue, devices, kit
 from tests.training import steps
 
@@ -221,7 +221,7 @@ class StatisticsTest(tf.test.TestCase):
         model = keras.Model(x, shared(x) + shared(x) + frozen(x) + inferring(x, training=False))
         model.compile(loss="mse")
         data = 3 * X + 5
-        statistics.refresh(Loop(model, (data, data)), iter([(data, data)] * 9), 3)
+        batch_norm_refresh.refresh(Loop(model, (data, data)), iter([(data, data)] * 9), 3)
         self.assertAllClose(shared.moving_mean, data.mean(0), rtol=1e-3)
         self.assertAllClose(shared.moving_variance, data.var(0), rtol=1e-3)
         self.assertAllEqual(frozen.moving_variance, np.ones(6))

@@ -6,12 +6,13 @@ from collections.abc import Iterator
 
 import tensorflow as tf
 
-from morphtools import _handles, _tf_internals, tpu_util
+from morphtools import tpu_util
+from morphtools._util import tf_internals, variable_handles
 from morphtools.channels.channel_map import Axis
+from morphtools.frontend.tensor_adapter import TensorGraph
 from morphtools.graph.flat import weight_behind
-from morphtools.graph.tensor_adapter import TensorGraph
-from morphtools.regularizers.analysis import Analysis
-from morphtools.regularizers.dense_scores import ScorePlan, Snapshot
+from morphtools.regularizer.dense_scores import ScorePlan, Snapshot
+from morphtools.selection.analysis import Analysis
 from morphtools.v1.framework.generic_regularizers import OpRegularizer
 
 
@@ -70,7 +71,7 @@ class OpRegularizerManager:
     @contextlib.contextmanager
     def building(self, name: str) -> Iterator[None]:
         """Enters the model's graph, unless it or a loop in it is being built, and a name scope."""
-        with _handles.entered(self.analysis.v1_graph), tf.name_scope(name):
+        with variable_handles.entered(self.analysis.v1_graph), tf.name_scope(name):
             yield
 
     def snapshot(self) -> Snapshot:
@@ -78,7 +79,7 @@ class OpRegularizerManager:
         graph = tf.compat.v1.get_default_graph()
         if tf.compat.v1.executing_eagerly_outside_functions():
             return Snapshot(self.plan)
-        key = graph, _tf_internals.control_flow_context(graph), tpu_util.is_on_cpu()
+        key = graph, tf_internals.control_flow_context(graph), tpu_util.is_on_cpu()
         if key not in self._snapshots:
             self._snapshots[key] = Snapshot(self.plan)
         return self._snapshots[key]

@@ -13,12 +13,12 @@ from morphtools import tpu_util
 from morphtools.channels.channel_map import ChannelMap
 from morphtools.costs.products import Product
 from morphtools.errors import MorphtoolsError
-from morphtools.graph import adapters, tensor_adapter
+from morphtools.frontend import dispatch, tensor_adapter
 from morphtools.graph.flat import FlatGraph, Pin, Value, weight_behind
 from morphtools.options import Options
-from morphtools.regularizers import scores
-from morphtools.regularizers.analysis import Analysis
-from morphtools.regularizers.dense_term import dense_form
+from morphtools.regularizer.dense_term import dense_form
+from morphtools.selection import scores
+from morphtools.selection.analysis import Analysis
 from morphtools.v1.framework.generic_regularizers import NetworkRegularizer, OpRegularizer
 from morphtools.v1.framework.op_regularizer_manager import OpRegularizerManager, Vectors
 
@@ -233,7 +233,7 @@ def flat_graph(
         for end in input_boundary or ()
         for tensor in (end.outputs if isinstance(end, tf.Operation) else [end])
     ]
-    outputs = adapters.output_tensors(output_boundary)
+    outputs = dispatch.output_tensors(output_boundary)
     return tensor_adapter.from_tensors(outputs, inputs, keep_outputs=False)
 
 

@@ -10,7 +10,7 @@ import tf_slim as slim
 
 from morphtools import tpu_util
 from morphtools.errors import MorphtoolsError
-from morphtools.graph import gates
+from morphtools.keras_compat import gates
 
 
 @dataclasses.dataclass(frozen=True)

@@ -6,7 +6,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from morphtools import _files
+from morphtools._util import files
 from morphtools.channels.channel_map import Axis
 from morphtools.channels.structure import FORMAT, Structure
 from morphtools.costs.products import Product, makers
@@ -31,7 +31,7 @@ def read_widths(source: Any) -> Mapping[str, int]:
     """Returns a mapping as it is, or reads a structure file or a file of alive counts."""
     if not isinstance(source, str | os.PathLike):
         return source
-    content = _files.read_json(source)
+    content = files.read_json(source)
     if isinstance(content, dict) and content.get("format") == FORMAT:
         return Structure.decode(content, os.fspath(source))
     if not isinstance(content, dict):

@@ -7,12 +7,12 @@ import numpy as np
 import tensorflow as tf
 
 from morphtools import tpu_util
-from morphtools.channels.mapping import map_channels
+from morphtools.channels.propagation import map_channels
 from morphtools.channels.structure import Structure
-from morphtools.costs.finding import find_products
+from morphtools.costs.product_search import find_products
 from morphtools.errors import MorphtoolsError
 from morphtools.graph.flat import weight_behind
-from morphtools.pruning.parts import Kept, kept_parts, take
+from morphtools.surgery.weight_slices import Kept, kept_parts, take
 from morphtools.v1.network_regularizers._base import Ops, flat_graph
 from morphtools.v1.tools import _layers
 

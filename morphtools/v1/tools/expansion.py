@@ -5,7 +5,7 @@ from typing import Any
 from morphtools.channels.channel_map import Axis, full_size
 from morphtools.channels.structure import Structure
 from morphtools.errors import MorphtoolsError
-from morphtools.regularizers import budgets
+from morphtools.selection import budgets
 from morphtools.v1.framework.op_regularizer_manager import OpRegularizerManager
 from morphtools.v1.tools import _layers
 

@@ -8,7 +8,8 @@ from typing import IO, Any
 import numpy as np
 import tensorflow as tf
 
-from morphtools import _files, tpu_util
+from morphtools import tpu_util
+from morphtools._util import files
 from morphtools.channels.structure import Structure
 from morphtools.errors import MorphtoolsError, abridge
 from morphtools.v1.framework.op_regularizer_manager import OpRegularizerManager
@@ -68,7 +69,7 @@ class StructureExporter:
         text = format_structure(self.get_alive_counts())
         folder = os.path.join(base_dir, "learned_structure")
         tf.io.gfile.makedirs(folder)
-        _files.write_text(os.path.join(folder, f"{ALIVE_FILENAME}_{global_step}"), text)
+        files.write_text(os.path.join(folder, f"{ALIVE_FILENAME}_{global_step}"), text)
 
     def get_structure(self, session: tf.compat.v1.Session) -> Structure:
         """Returns the indices that each convolution and dense layer keeps, by full op name."""

@@ -1,0 +1,104 @@
+"""Runs the rules over a flat graph."""
+
+from collections.abc import Sequence
+
+from morphtools.channels import rules
+from morphtools.channels.channel_map import ChannelMap
+from morphtools.channels.groups import resolve
+from morphtools.channels.tracker import Axes, Freeze, Tracker, blame
+from morphtools.errors import MorphtoolsError
+from morphtools.graph.flat import FlatGraph, Node, Value, Weight, all_nodes
+
+
+def map_channels(graph: FlatGraph) -> ChannelMap:
+    """Runs the rules over the graph once, then merges whatever they tied."""
+    tracker = Tracker()
+    weights = {
+        weight: {axis: tracker.new_ids(size) for axis, size in enumerate(weight.shape) if size}
+        for weight in graph.weights
+    }
+    # In reverse, so that the first pin on a value is the one that explains it.
+    pinned = {value: pin.reason for pin in reversed(graph.pins) for value in pin.values}
+    for node in graph.nodes:
+        tracker.node = node
+        if node.weight is not None:
+            tracker.axes[node.outputs[0]] = weights[node.weight]
+        else:
+            _apply_rule(tracker, node)
+        for inner in all_nodes(node.loop.nodes) if node.loop else ():
+            for ids in weights[inner.weight].values() if inner.weight else ():
+                tracker.freeze(ids, blame(node, "reads them in a loop"))
+        for ids in weights[node.table].values() if node.table else ():
+            tracker.freeze(ids, blame(node, "looks them up in a table"))
+        for value in node.outputs:
+            if value in pinned:
+                tracker.fixed_by[value] = pinned[value]
+                tracker.elastic.discard(value)
+
+    for values in graph.alike:
+        _tie_calls(tracker, values)
+    tracker.node = None
+    for values in graph.ties:
+        _tie_by_request(tracker, values)
+
+    def axes_of(owner: Value | Weight) -> Axes:
+        return weights[owner] if isinstance(owner, Weight) else tracker.of(owner)
+
+    pins = []
+    for pin in graph.pins:
+        owners: list[Value | Weight] = [*pin.values, *pin.weights]
+        whole = [(each, axis) for each in owners for axis in axes_of(each)]
+        # The last value is the output of the layer that the pin is about.
+        cause = pin.values[-1].node if pin.values else None
+        pins += [
+            Freeze(axes_of(each)[axis], pin.reason, cause)
+            for each, axis in (*whole, *pin.axes)
+            if axis in axes_of(each)
+        ]
+    # A pin is a better explanation than any op inside the pinned layer, so pins go first.
+    tracker.freezes[:0] = pins
+    return resolve(tracker, weights)
+
+
+def _apply_rule(tracker: Tracker, node: Node) -> None:
+    rule = rules.RULES.get(node.type)
+    ranks_known = all(value.shape is not None for value in (*node.inputs, *node.outputs[:1]))
+    cause = next((tracker.fixed_by[v] for v in node.inputs if v in tracker.fixed_by), None)
+    if node.inputs and (rule is None or not ranks_known):
+        action = "has no rule" if rule is None else "has a shape that is known only at run time"
+        for value in node.inputs:
+            tracker.freeze_axes(node, value, action)
+        cause = blame(node, action) if node.is_activation else None
+    elif rule is not None and any(value in tracker.axes for value in node.inputs):
+        axes = rule(tracker, node)
+        if axes:
+            tracker.axes[node.outputs[0]] = axes
+    if cause is not None:
+        tracker.fixed_by.update(dict.fromkeys(node.outputs, cause))
+    if node.type in rules.ELASTIC_SOURCES or (
+        rule is rules.elementwise
+        and all(value in tracker.elastic or value.shape == () for value in node.inputs)
+    ):
+        tracker.elastic.add(node.outputs[0])
+
+
+def _tie_calls(tracker: Tracker, values: Sequence[Value]) -> None:
+    node = tracker.node = values[0].node
+    for axis in {axis for value in values for axis in tracker.of(value)}:
+        if len({(value.shape or ())[axis : axis + 1] for value in values}) == 1:
+            tracker.unify(node, [(value, axis) for value in values])
+        else:
+            for value in values:
+                spare = set(tracker.of(value)) - {axis}
+                tracker.freeze_axes(node, value, "is run at several widths", spare)
+
+
+def _tie_by_request(tracker: Tracker, values: Sequence[Value]) -> None:
+    found = [ids for value in values for ids in tracker.of(value).values()]
+    if len(found) != len(values) or len({len(ids) for ids in found}) != 1:
+        widths = {v.node.layer: [len(ids) for ids in tracker.of(v).values()] for v in values}
+        raise MorphtoolsError(
+            f"Layers that are tied must each have one channel axis, of one width. Found {widths}."
+        )
+    for ids in found[1:]:
+        tracker.tie(found[0], ids)

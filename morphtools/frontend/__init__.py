@@ -1,0 +1,1 @@
+"""Turns a model of any kind into a flat graph."""

@@ -1,0 +1,159 @@
+"""Picks the way to a flat graph for each kind of model."""
+
+import inspect
+import itertools
+from typing import Any
+
+import tensorflow as tf
+
+from morphtools.errors import MorphtoolsError
+from morphtools.frontend import keras_adapter, tensor_adapter, weight_roles
+from morphtools.frontend.input_shapes import batch_shape, example_shapes
+from morphtools.frontend.saved_function import SavedFunction
+from morphtools.graph.flat import FlatGraph
+from morphtools.keras_compat import libraries
+
+
+def flatten(model: Any, input_shape: Any = None, training: bool = False) -> FlatGraph:
+    """Returns the flat graph of a Keras model, a callable, or the output tensors of a graph.
+
+    `training` asks a Keras model for the forward pass of training.
+    """
+    if libraries.is_layer_graph(model) or type(model) is libraries.of(model).LIBRARY.Sequential:
+        return keras_adapter.trace(model, input_shape, training)
+    if isinstance(model, SavedFunction):
+        return _from_function(model.function, model.name, input_shape)
+    if isinstance(model, tf.types.experimental.ConcreteFunction):
+        return _from_function(model, model.graph.name, input_shape)
+    if hasattr(model, "signatures") and not callable(model):
+        return flatten(SavedFunction(model, "The SavedModel"), input_shape)
+    if callable(model):
+        return _trace(model, input_shape, training)
+    return tensor_adapter.from_tensors(output_tensors(model))
+
+
+def _from_function(function: Any, name: str, input_shape: Any) -> FlatGraph:
+    """Flattens a function as it was traced, at the shapes that its signature or the user gives."""
+    graph = function.graph
+    inputs = graph.inputs[: len(graph.inputs) - len(graph.internal_captures)]
+    shapes = [batch_shape(tensor, shape) for tensor, shape in example_shapes(inputs, input_shape)]
+    return tensor_adapter.from_tensors(graph.outputs, inputs, name=name, shapes=shapes)
+
+
+def output_tensors(ends: Any) -> list[tf.Tensor]:
+    """Returns the tensors of a nest of graph tensors and ops."""
+    tensors = []
+    for end in tf.nest.flatten(ends):
+        if isinstance(end, tf.Operation) and end.outputs:
+            tensors.append(end.outputs[0])
+        elif tf.is_symbolic_tensor(end):
+            tensors.append(end)
+        else:
+            advice = " Load it with morphtools.load first." if isinstance(end, str) else ""
+            raise MorphtoolsError(
+                "Expected a Keras model, a tf.function, a callable tf.Module, or the output "
+                f"tensors or ops of a graph. Found {type(end).__name__}.{advice}"
+            )
+    if not tensors:
+        raise MorphtoolsError("Expected at least one output tensor or op, found none.")
+    return tensors
+
+
+def _trace(model: Any, input_shape: Any, training: bool) -> FlatGraph:
+    is_keras = libraries.is_layer(model)
+    name = getattr(model, "name", None) or getattr(model, "__name__", type(model).__name__)
+    if is_keras and not model.built:
+        raise MorphtoolsError(f"Model {name!r} is not built. Call it on a batch first.")
+    if is_keras:
+        libraries.check_one_library(model)
+    specs = _specs(model, name, input_shape)
+    outputs: list[tf.Tensor] = []
+
+    def forward(*inputs: Any) -> None:
+        if is_keras:
+            result = model(inputs[0] if len(inputs) == 1 else list(inputs), training=training)
+        else:
+            result = model(*inputs, **_inference_argument(model))
+        outputs[:] = [each for each in tf.nest.flatten(result) if tf.is_symbolic_tensor(each)]
+
+    # Traced apart from any function that is being built.
+    with tf.init_scope():
+        try:
+            tf.function(forward, autograph=not is_keras).get_concrete_function(*specs)
+        except (TypeError, ValueError, NotImplementedError) as error:
+            raise MorphtoolsError(
+                f"Model {name!r} could not be traced with tf.function on {specs}: {error}"
+            ) from error
+    if is_keras:
+        libraries.of(model).forget_losses(model)
+    graph = tensor_adapter.from_tensors(
+        output_tensors(outputs), name=name, layer_names=layer_names(model) if is_keras else None
+    )
+    weight_roles.label(model, {id(weight.variable): weight for weight in graph.weights})
+    return graph
+
+
+def _inference_argument(model: Any) -> dict[str, bool]:
+    function = getattr(model, "python_function", model)
+    parameters = inspect.signature(function).parameters
+    needed = [name for name, each in parameters.items() if each.default is each.empty]
+    return {name: False for name in ("training", "is_training") if name in needed}
+
+
+def _specs(model: Any, name: str, input_shape: Any) -> list[Any]:
+    """Returns the arguments to trace with, from `input_shape` or else from the model."""
+    specs = _declared_specs(model)
+    if input_shape is not None:
+        is_single = _is_shape(input_shape) or isinstance(input_shape, dict)
+        shapes = [input_shape] if is_single else list(input_shape)
+        specs = [_to_spec(*pair) for pair in itertools.zip_longest(shapes, specs[: len(shapes)])]
+    flat = tf.nest.flatten(specs)
+    if not flat or not all(spec.shape[1:].is_fully_defined() for spec in flat):
+        raise MorphtoolsError(
+            f"The cost of {name!r} depends on the size of its input, which it does not declare. "
+            "Pass input_shape: the shape of one example, such as (224, 224, 3), or a "
+            "tf.TensorSpec, or to the command --input_shape 224,224,3."
+        )
+    return tf.nest.map_structure(
+        lambda spec: tf.TensorSpec([spec.shape[0] or 1, *spec.shape[1:]], spec.dtype), specs
+    )
+
+
+def _is_shape(item: Any) -> bool:
+    are_sizes = isinstance(item, list | tuple) and all(isinstance(n, int | None) for n in item)
+    return are_sizes or isinstance(item, tf.TensorSpec | tf.TensorShape)
+
+
+def _to_spec(shape: Any, declared: Any = None) -> Any:
+    if isinstance(shape, dict):
+        return {key: _to_spec(value) for key, value in shape.items()}
+    if isinstance(shape, tf.TensorSpec):
+        return shape
+    if isinstance(declared, tf.TensorSpec) and declared.shape.rank:
+        return tf.TensorSpec((declared.shape[0], *shape), declared.dtype)
+    return tf.TensorSpec((None, *shape))
+
+
+def _declared_specs(model: Any) -> list[Any]:
+    signature = getattr(model, "input_signature", None) or getattr(
+        model.__call__, "input_signature", None
+    )
+    if signature:
+        return list(signature)
+    if libraries.is_tf_keras(model) and libraries.is_model(model) and model.save_spec():
+        return list(model.save_spec()[0][:1])
+    if libraries.is_layer(model):
+        shape = (model.get_build_config() or {}).get("input_shape")
+        if shape is not None and all(isinstance(size, int | None) for size in shape):
+            return [tf.TensorSpec([None, *shape[1:]])]
+    return []
+
+
+def layer_names(model: Any, prefix: str = "") -> dict[int, str]:
+    """Returns, by the id of each variable, the path of the innermost layer that holds it."""
+    names = {}
+    for layer in libraries.sublayers(model, recursive=False)[1:]:
+        for weight in libraries.weights_of(layer):
+            names[id(libraries.unwrapped(weight))] = prefix + layer.name
+        names |= layer_names(layer, f"{prefix}{layer.name}/")
+    return names

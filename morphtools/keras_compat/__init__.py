@@ -1,0 +1,1 @@
+"""One interface to Keras 3 and tf_keras."""

@@ -1,0 +1,284 @@
+"""Every private tf_keras name that morphtools relies on.
+
+The functions are those of `keras_internals`, which describes them.
+"""
+
+import contextlib
+import types
+import warnings
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from copy import deepcopy
+from typing import Any
+
+import tensorflow as tf
+import tf_keras
+from tf_keras.protobuf.saved_metadata_pb2 import SavedMetadata as SavedMetadata
+from tf_keras.src.applications import convnext, inception_resnet_v2
+from tf_keras.src.engine.base_layer import AddLoss, AddMetric
+from tf_keras.src.engine.compile_utils import LossesContainer
+from tf_keras.src.engine.functional import Functional
+from tf_keras.src.mixed_precision.autocast_variable import AutoCastVariable
+from tf_keras.src.mixed_precision.autocast_variable import create_autocast_variable as _autocast
+from tf_keras.src.mixed_precision.loss_scale_optimizer import BaseLossScaleOptimizer
+from tf_keras.src.optimizers.legacy.optimizer_v2 import _var_key
+
+from morphtools.keras_compat.keras_internals import LayerCaller
+
+LIBRARY = tf_keras
+TITLE = "tf_keras"
+APPLICATION_LAYERS = (
+    convnext.LayerScale,
+    convnext.StochasticDepth,
+    inception_resnet_v2.CustomScaleLayer,
+)
+CALL_RECORDS = ("_inbound_nodes_value", "_outbound_nodes_value")
+
+
+def layer_graph(layer: Any) -> Any:
+    if type(layer).call is tf_keras.Sequential.call:
+        return layer if layer._graph_initialized else None
+    return layer if type(layer).call is Functional.call else None
+
+
+def replay(model: Any, inputs: Any, call: LayerCaller) -> Any:
+    given = zip(model.inputs, model._flatten_to_reference_inputs(inputs), strict=True)
+    tensors = {str(id(x)): model._conform_to_reference_input(y, x) for x, y in given}
+    return _run(model, tensors, call)
+
+
+def _run(model: Any, tensors: dict[str, Any], call: LayerCaller) -> Any:
+    # A node pops each of its arguments from a list, so a tensor is let go after its last use.
+    uses = model._tensor_usage_count
+    stacks = {key: [tensor] * uses[key] for key, tensor in tensors.items()}
+    for depth in sorted(model._nodes_by_depth, reverse=True):
+        for node in model._nodes_by_depth[depth]:
+            if node.is_input or not all(key in stacks for key in node.flat_input_ids):
+                continue
+            args, kwargs = node.map_arguments(stacks)
+            outputs = tf.nest.flatten(call(node.layer, *args, **kwargs))
+            for key, tensor in zip(node.flat_output_ids, outputs, strict=False):
+                stacks[key] = [tensor] * uses[key]
+    outputs = [stacks[str(id(each))].pop() for each in model.outputs]
+    return tf.nest.pack_sequence_as(model._nested_outputs, outputs)
+
+
+def invoke(layer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    return layer(*args, **kwargs)
+
+
+def input_structure(model: Any) -> Any:
+    return _plain(model._nested_inputs)
+
+
+def _plain(nest: Any) -> Any:
+    """Replaces the wrappers that tracking puts around lists and dicts."""
+    if isinstance(nest, dict):
+        return {key: _plain(value) for key, value in nest.items()}
+    return [_plain(each) for each in nest] if isinstance(nest, list | tuple) else nest
+
+
+def input_like(original: Any, shape: Sequence[int | None]) -> Any:
+    layer = original._keras_history.layer
+    kinds = {kind: getattr(layer, kind, False) for kind in ("ragged", "sparse")}
+    return tf_keras.Input(batch_shape=tuple(shape), dtype=original.dtype, name=layer.name, **kinds)
+
+
+def rewire(model: Any, inputs: Any, call: LayerCaller) -> Any:
+    # What add_loss and add_metric were given hangs off the graph, and has to be added anew.
+    extras = []
+
+    def call_or_note(layer: Any, *args: Any, **kwargs: Any) -> Any:
+        if isinstance(layer, AddLoss | AddMetric):
+            extras.append((layer, args[0]))
+            return args[0]
+        return call(layer, *args, **kwargs)
+
+    pairs = zip(model.inputs, tf.nest.flatten(inputs), strict=True)
+    outputs = _run(model, {str(id(old)): new for old, new in pairs}, call_or_note)
+    copy = tf_keras.Model(inputs, outputs, name=model.name)
+    for layer, tensor in extras:
+        if isinstance(layer, AddLoss):
+            copy.add_loss(tensor)
+        else:
+            copy.add_metric(tensor, name=layer.metric_name, aggregation=layer.aggregation)
+    if not all(hasattr(loss, "morphtools_key") for loss in model._callable_losses):
+        warnings.warn(
+            f"Model {model.name!r} was given a function by add_loss, which reads the old weights "
+            "and so is not copied. Add it to the new model again.",
+            stacklevel=2,
+        )
+    return copy
+
+
+def copy_policy(source: Any, target: Any) -> None:
+    target._set_dtype_policy(source.dtype_policy)
+
+
+def flatten_layers(layer: Any, recursive: bool) -> Iterator[Any]:
+    return layer._flatten_layers(recursive=recursive)
+
+
+def unwrapped(weight: Any) -> tf.Variable:
+    return weight._variable if isinstance(weight, AutoCastVariable) else weight
+
+
+def copy_variable(weight: Any) -> tf.Variable:
+    plain = unwrapped(weight)
+    settings = ("trainable", "constraint", "synchronization", "aggregation")
+    name = plain.name.rpartition(":")[0]
+    copy = tf.Variable(plain.numpy(), name=name, **{key: getattr(plain, key) for key in settings})
+    return copy if plain is weight else _autocast(copy)
+
+
+def fill_copy(layer: Any, attributes: dict[str, Any], memo: dict[int, Any]) -> None:
+    if attributes["_callable_losses"]:
+        raise ValueError("A weight regularizer is a function that reads the old weight.")
+    # __setstate__ makes these two anew.
+    state = {k: v for k, v in attributes.items() if k not in ("_thread_local", "_metrics_lock")}
+    layer.__setstate__(deepcopy(state, memo))
+
+
+def stateless() -> contextlib.AbstractContextManager[Any]:
+    return contextlib.nullcontext()  # tf_keras has no such context.
+
+
+def compile_arguments(model: Any) -> dict[str, Any] | None:
+    if not model._is_compiled:
+        return None
+    steps = model._steps_per_execution
+    return model._get_compile_args() | {
+        "run_eagerly": model._run_eagerly,
+        "jit_compile": model._jit_compile,
+        "steps_per_execution": None if steps is None else int(steps.numpy()),
+    }
+
+
+def compute_loss(model: Any, *data: Any, training: bool) -> tf.Tensor:
+    return model.compute_loss(*data)
+
+
+def loss_on_host(model: Any, x: Any, y: Any, predictions: Any, sample_weight: Any) -> tf.Tensor:
+    # The model's own container updates metrics, which only a replica may do.
+    arguments = model._get_compile_args()
+    losses = LossesContainer(arguments["loss"], arguments["loss_weights"], model.output_names)
+    losses.build(predictions)
+    ignoring = types.SimpleNamespace(update_state=lambda *_, **__: None)
+    losses._loss_metric = losses._total_loss_mean = ignoring
+    losses._per_output_metrics = [None] * len(losses._per_output_metrics)
+    return losses(y, predictions, sample_weight, model.losses)
+
+
+def minimize(
+    optimizer: Any, loss: tf.Tensor, weights: Any, tape: Any, watched: Any = ()
+) -> list[tf.Tensor | None]:
+    compute = getattr(optimizer, "compute_gradients", None) or optimizer._compute_gradients
+    pairs = list(compute(loss, [*weights, *watched], tape=tape))
+    optimizer.apply_gradients(pairs[: len(weights)])
+    return [gradient for gradient, _ in pairs[len(weights) :]]
+
+
+def build_training_state(model: Any, batch: Any) -> None:
+    def measure(x: Any, y: Any, sample_weight: Any) -> None:
+        predictions = model(x, training=False)
+        model.compute_loss(x, y, predictions, sample_weight)
+        model.compute_metrics(x, y, predictions, sample_weight)
+
+    def step() -> None:
+        model.distribute_strategy.run(measure, batch)
+
+    # Tracing makes the variables, and runs nothing.
+    tf.function(step, autograph=False).get_concrete_function()
+
+
+def forget_losses(model: Any) -> None:
+    model._clear_losses()
+
+
+def set_extra_loss(model: Any, key: object, loss: Callable[[], tf.Tensor] | None) -> None:
+    # add_loss has no inverse.
+    losses = model._callable_losses
+    for entry in [each for each in losses if getattr(each, "morphtools_key", None) is key]:
+        losses.remove(entry)
+    if loss is not None:
+        model.add_loss(loss)
+        losses[-1].morphtools_key = key
+    model.train_function = model.test_function = None
+
+
+def fresh_optimizer(optimizer: Any, twins: Iterable[tuple[Any, Any]] = ()) -> Any:
+    if isinstance(optimizer, BaseLossScaleOptimizer):
+        return tf_keras.mixed_precision.LossScaleOptimizer(
+            fresh_optimizer(optimizer.inner_optimizer, twins),
+            optimizer.dynamic,
+            optimizer.initial_scale,
+            optimizer.dynamic_growth_steps,
+        )
+    config = optimizer.get_config()
+    rate = (
+        optimizer._hyper.get("learning_rate") if _is_legacy(optimizer) else optimizer._learning_rate
+    )
+    if callable(rate):
+        config["learning_rate"] = rate
+    copy = type(optimizer).from_config(config)
+    if not _is_legacy(optimizer):
+        keys = getattr(optimizer, "_exclude_from_weight_decay", ())
+        copy.exclude_from_weight_decay(
+            var_list=[new for old, new in twins if optimizer._var_key(old) in keys],
+            var_names=getattr(optimizer, "_exclude_from_weight_decay_names", None),
+        )
+    return copy
+
+
+def build_optimizer(optimizer: Any, weights: Sequence[Any]) -> None:
+    inner = _inner(optimizer)
+    if _is_legacy(inner):
+        inner._create_all_weights(weights)
+    else:
+        inner.build(weights)
+
+
+def optimized_weights(optimizer: Any, model: Any) -> list[Any]:
+    inner = _inner(optimizer)
+    weights = [each for each in model.weights if isinstance(each, tf.Variable)]
+    if not _is_legacy(inner):
+        by_key = {inner._var_key(each): each for each in weights}
+        return [by_key[key] for key in getattr(inner, "_index_dict", ()) if key in by_key]
+    if not inner._slots:  # Plain SGD has none.
+        return model.trainable_weights if inner._iterations is not None else []
+    by_key = {_var_key(each): each for each in weights}
+    return [by_key[key] for key in inner._slots if key in by_key]
+
+
+def optimizer_variables(optimizer: Any) -> list[Any]:
+    inner = _inner(optimizer)
+    scaling = [] if inner is optimizer or not optimizer.dynamic else [optimizer._loss_scale]
+    state = [part for each in scaling for part in (each.current_loss_scale, each.counter)]
+    if not _is_legacy(inner):
+        # Nadam lists one of its variables nowhere.
+        return [
+            *state,
+            *inner.variables,
+            *([inner._u_product] if hasattr(inner, "_u_product") else []),
+        ]
+    slots = [slot for by_name in inner._slots.values() for slot in by_name.values()]
+    others = {id(each): each for each in (inner.iterations, *inner.weights)}
+    for slot in slots:
+        others.pop(id(slot), None)
+    return [*state, *others.values(), *slots]
+
+
+def copy_python_state(source: Any, target: Any) -> None:
+    if hasattr(_inner(source), "_u_product_counter"):
+        _inner(target)._u_product_counter = _inner(source)._u_product_counter
+
+
+def stand_in(value: Any, name: str, weight: Any) -> tf.Variable:
+    return tf.Variable(value, name=name)
+
+
+def _inner(optimizer: Any) -> Any:
+    return optimizer.inner_optimizer if isinstance(optimizer, BaseLossScaleOptimizer) else optimizer
+
+
+def _is_legacy(optimizer: Any) -> bool:
+    return isinstance(optimizer, tf_keras.optimizers.legacy.Optimizer)

@@ -1,1 +1,0 @@
-"""Reads saved models of every format."""

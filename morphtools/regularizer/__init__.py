@@ -1,0 +1,1 @@
+"""The penalty term that drives costly channels to zero."""

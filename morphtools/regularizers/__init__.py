@@ -1,1 +1,0 @@
-"""Channel scores, and the regularizer that weighs them by cost."""

@@ -1,0 +1,163 @@
+"""Scores: how much a model still relies on each of its channels."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Sequence
+
+import tensorflow as tf
+
+from morphtools.channels.channel_map import Axis, ChannelMap
+from morphtools.costs.products import Product, makers
+from morphtools.errors import MorphtoolsError
+from morphtools.graph.flat import FlatGraph, Weight
+from morphtools.options import Options
+from morphtools.selection import bypasses
+
+# Turns a matrix with one column for each channel into a vector of scores.
+Measure = Callable[[tf.Tensor], tf.Tensor]
+# A vector of scores, and whether each is alive, where that is not "above the threshold".
+Reading = tuple[tf.Tensor, tf.Tensor | None]
+
+
+@dataclasses.dataclass(frozen=True)
+class Source:
+    """Scores the positions along one axis of a weight. Signs are dropped later."""
+
+    weight: Weight
+    axis: Axis
+    read: Callable[[], Reading]
+
+
+@dataclasses.dataclass(frozen=True)
+class Scoring:
+    """Where one kind of score comes from in one model.
+
+    Attributes:
+        sources: A channel is alive if any of these says so, and scores their largest magnitude.
+        needs: What a channel must have to get a score.
+        remedy: What to do about a model that has no source.
+        unreliable: Groups for which a score of zero would not mean that a channel is unused.
+        are_probabilities: Whether tied scores p combine to 1 - prod(1 - p), not to the largest.
+        adjust: Changes each piece of a source's reading before tied ones are combined.
+    """
+
+    sources: Sequence[Source]
+    needs: str
+    remedy: str
+    unreliable: dict[int, str] = dataclasses.field(default_factory=dict)
+    are_probabilities: bool = False
+    adjust: Callable[[Reading], Reading] | None = None
+
+
+FindScoring = Callable[[FlatGraph, ChannelMap, Sequence[Product], Options], Scoring]
+
+
+@dataclasses.dataclass(frozen=True)
+class ScoreKind:
+    """How to find a score in a model, and its default threshold."""
+
+    find: FindScoring
+    threshold: float
+
+
+def read_weight(weight: Weight) -> tf.Tensor:
+    """Reads a weight anew, in whichever graph, loop or replica is current, as float32."""
+    value = tf.convert_to_tensor(weight.variable)
+    return value if value.dtype == tf.float32 else tf.cast(value, tf.float32)
+
+
+def gamma_sources(graph: FlatGraph, channels: ChannelMap) -> Scoring:
+    """The magnitude of the batch-norm scale (Gordon et al., MorphNet, arXiv 1711.06798)."""
+    return Scoring(
+        _vector_sources(graph, channels, "gamma", read_weight),
+        needs="batch-norm gamma",
+        remedy="Put batch norms with scale=True after the layers that should shrink, or use "
+        'score="group_lasso" or score="gate".',
+    )
+
+
+def gate_sources(graph: FlatGraph, channels: ChannelMap) -> Scoring:
+    """The probability that a gate is open (Chaudhuri et al., FiGS, arXiv 2006.09581)."""
+    return Scoring(
+        _vector_sources(graph, channels, "gate", lambda weight: tf.sigmoid(read_weight(weight))),
+        needs="gate",
+        remedy="Insert gates with morphtools.add_gates, morphtools.Gate or morphtools.gate.",
+        are_probabilities=True,
+    )
+
+
+def kernel_sources(channels: ChannelMap, products: Sequence[Product], measure: Measure) -> Scoring:
+    """A measure of the part of a kernel that makes each output channel."""
+    stored = [
+        each.stored(channels, each.layout.kernel_out)
+        for each in makers(products)
+        if each.layout is not None and not each.layout.is_depthwise
+    ]
+    sources = [
+        Source(
+            weight,
+            channels.weights[weight][axis],
+            functools.partial(_measured, weight, axis, measure),
+        )
+        for weight, axis in dict.fromkeys(filter(None, stored))
+    ]
+    remedy = "Only convolutions and dense layers whose kernel is a variable can be scored."
+    return Scoring(sources, needs="kernel", remedy=remedy)
+
+
+def group_lasso(columns: tf.Tensor, l1_fraction: float) -> tf.Tensor:
+    """Returns (1 - l1_fraction) * rms + l1_fraction * mean magnitude, for each column."""
+    mean_square = tf.reduce_mean(tf.square(columns), 0)
+    # The square root, written so that its gradient at zero is zero and not NaN.
+    rms = mean_square * tf.math.rsqrt(tf.maximum(mean_square, 1e-20))
+    if not l1_fraction:
+        return rms
+    return (1 - l1_fraction) * rms + l1_fraction * tf.reduce_mean(tf.abs(columns), 0)
+
+
+def _measured(weight: Weight, axis: int, measure: Measure) -> Reading:
+    values = read_weight(weight)
+    if axis != len(weight.shape) - 1:
+        values = tf.transpose(values, [*(i for i in range(len(weight.shape)) if i != axis), axis])
+    scores = tf.cast(measure(tf.reshape(values, [-1, weight.shape[axis]])), tf.float32)
+    if scores.shape != (weight.shape[axis],):
+        raise MorphtoolsError(
+            f"A score must give one number for each of the {weight.shape[axis]} columns of its "
+            f"argument, found a result of shape {scores.shape}."
+        )
+    return scores, None
+
+
+def _vector_sources(
+    graph: FlatGraph, channels: ChannelMap, role: str, read: Callable[[Weight], tf.Tensor]
+) -> list[Source]:
+    def reading(weight: Weight) -> Reading:
+        return read(weight), None
+
+    return [
+        Source(weight, channels.weights[weight][0], functools.partial(reading, weight))
+        for weight in graph.weights
+        if weight.role == role
+    ]
+
+
+def _scale(sources: Callable[[FlatGraph, ChannelMap], Scoring], role: str) -> FindScoring:
+    """Makes a score of a weight that scales channels, which is of use only where none gets past."""
+    return lambda graph, channels, products, options: dataclasses.replace(
+        sources(graph, channels), unreliable=bypasses.find(graph, channels, products, role)
+    )
+
+
+def _group_lasso(
+    graph: FlatGraph, channels: ChannelMap, products: Sequence[Product], options: Options
+) -> Scoring:
+    return kernel_sources(channels, products, lambda w: group_lasso(w, options.l1_fraction))
+
+
+SCORES = {
+    "gamma": ScoreKind(_scale(gamma_sources, "gamma"), threshold=0.01),
+    # The kernel of a wide layer starts out near 0.01.
+    "group_lasso": ScoreKind(_group_lasso, threshold=0.001),
+    # At 0.5 and below a gate is closed in inference.
+    "gate": ScoreKind(_scale(gate_sources, "gate"), threshold=0.5),
+}

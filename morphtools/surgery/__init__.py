@@ -1,0 +1,1 @@
+"""Copies a model at other widths, given a mask over its channels."""

@@ -1,0 +1,119 @@
+"""Compiles a rebuilt model as its original was, and carries optimizer state across a cut."""
+
+import collections
+import re
+import warnings
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import keras
+import numpy as np
+
+from morphtools.keras_compat import libraries
+from morphtools.surgery.surgery import Surgery
+from morphtools.surgery.weight_slices import take
+
+Twins = Sequence[tuple[Any, Any]]
+
+
+class _Slot(NamedTuple):
+    """A variable of an optimizer, and the axes of its weight that it spans."""
+
+    variable: Any
+    axes: list[int]
+
+
+def is_compiled(model: Any) -> bool:
+    """Returns whether `compile` was called on a model."""
+    return libraries.of(model).compile_arguments(model) is not None
+
+
+def compile_afresh(model: Any, original: Any, twins: Twins, optimizer: Any = None) -> None:
+    """Compiles `model` as `original` is, with a stateless copy of `optimizer` or of its own.
+
+    `twins` pairs the original's weights with their copies in `model`.
+    """
+    internals = libraries.of(model)
+    arguments = internals.compile_arguments(original)
+    optimizer = optimizer or original.optimizer
+    with model.distribute_strategy.scope():
+        # Metrics hold state, so each model gets its own.
+        for key in ("metrics", "weighted_metrics"):
+            arguments[key] = keras.tree.map_structure(_fresh_metric, arguments[key])
+        arguments["optimizer"] = optimizer and internals.fresh_optimizer(optimizer, twins)
+        model.compile(**arguments)
+        if optimizer is not None:
+            # Keras warns on loading a model that was saved with its optimizer not built.
+            internals.build_optimizer(model.optimizer, model.trainable_weights)
+
+
+def _fresh_metric(metric: Any) -> Any:
+    # One with no config of its own would come back with default arguments, so it is shared.
+    has_config = isinstance(metric, libraries.of(metric).LIBRARY.metrics.Metric) and (
+        not libraries.is_custom(metric) or "get_config" in vars(type(metric))
+    )
+    return type(metric).from_config(metric.get_config()) if has_config else metric
+
+
+def carry_optimizer(original: Any, surgery: Surgery) -> None:
+    """Compiles the cut model with the original's optimizer, its slots cut with their weights."""
+    compile_afresh(surgery.model, original, surgery.twins)
+    optimizer = original.optimizer
+    if optimizer is None:
+        return
+    if not libraries.of(original).optimized_weights(optimizer, original):
+        # It has taken no step, but its count may have been set, to start a schedule further on.
+        surgery.model.optimizer.iterations.assign(optimizer.iterations)
+        return
+    old_slots, new_slots = _slots(original), _slots(surgery.model)
+    if old_slots is None or new_slots is None:
+        warnings.warn(
+            f"The state of the optimizer {type(optimizer).__name__} cannot be matched to the "
+            "model's weights, so the new model's optimizer starts afresh.",
+            stacklevel=3,
+        )
+        return
+    libraries.of(original).copy_python_state(optimizer, surgery.model.optimizer)
+    for old, new in [(None, None), *surgery.twins]:
+        kept = {} if old is None else surgery.kept(old)
+        # A weight that has been frozen or thawed since has slots on one side only.
+        for source, target in zip(old_slots[id(old)], new_slots[id(new)], strict=False):
+            part = {index: kept[axis] for index, axis in enumerate(source.axes) if axis in kept}
+            values = take(source.variable.numpy(), part)
+            # A moving average stands in for the weight, and so needs what was folded into that.
+            for change in surgery.edits.get(id(new), ()) if _is_average(source) else ():
+                values = change(values)
+            target.variable.assign(values)
+
+
+def _is_average(slot: _Slot) -> bool:
+    return re.search(r"^average/|_average(_\d+)?$", slot.variable.name) is not None
+
+
+def _slots(model: Any) -> dict[int, list[_Slot]] | None:
+    """Returns the optimizer's variables by the id of their weight, and the rest by None's id.
+
+    Optimizers keep no record of that. So this builds the same optimizer on stand-in weights, whose
+    names are their positions and whose axes all differ in size.
+    """
+    internals, optimizer = libraries.of(model), model.optimizer
+    weights = internals.optimized_weights(optimizer, model)
+    stand_ins = [
+        internals.stand_in(np.zeros(range(2, 2 + len(w.shape)), "float32"), f"owner{i}_", w)
+        for i, w in enumerate(weights)
+    ]
+    probe = internals.fresh_optimizer(optimizer)
+    internals.build_optimizer(probe, stand_ins)
+    probed, real = map(internals.optimizer_variables, (probe, optimizer))
+    if [len(each.shape) for each in probed] != [len(each.shape) for each in real]:
+        return None
+    slots = collections.defaultdict(list)
+    for stand_in, variable in zip(probed, real, strict=True):
+        match = re.search(r"owner(\d+)_", stand_in.name)
+        owner = weights[int(match[1])] if match else None
+        axes = [size - 2 for size in stand_in.shape]
+        sizes = dict(enumerate(() if owner is None else owner.shape))
+        if [sizes.get(axis) for axis in axes] != list(variable.shape):
+            return None
+        slots[id(owner)].append(_Slot(variable, axes))
+    return slots

@@ -1,0 +1,143 @@
+"""Brings the cost down a ramp to the budget, by choosing channels to fade."""
+
+import dataclasses
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from morphtools.selection.analysis import Analysis
+from morphtools.selection.budgets import Limit
+from morphtools.selection.selector import Selector
+from morphtools.training.fader import Fader
+from morphtools.training.saliency import Saliency
+from morphtools.training.strength import Strength
+from morphtools.training.workers import Workers
+
+_ROUNDS = 50
+_FADE_STEPS = 30
+_SALIENCY_STEPS = 30
+
+
+class Steering:
+    """Runs the part of training that comes before the cut.
+
+    In each round the least useful channels are chosen until the cost of the rest is on a geometric
+    ramp, and fade out. So the budget is met on time, whatever the training does.
+
+    Args:
+        steps: The number of training steps until the cut.
+        method: "saliency" or "regularizer".
+        loss_scale: The size of the loss, which the regularizer's strength is measured against.
+
+    Attributes:
+        keep: The mask of channels that have not been chosen.
+        ranks: What ranked each channel when it was last considered.
+        costs: The step of each round, and the cost that it left.
+        saliency: What ranks the channels under that method.
+        strength: What drives the scores down, which then rank the channels, under the other.
+    """
+
+    def __init__(
+        self,
+        analysis: Analysis,
+        selector: Selector,
+        limits: Sequence[Limit],
+        steps: int,
+        method: str,
+        loss_scale: float,
+    ) -> None:
+        self._analysis, self._selector, self._limits = analysis, selector, limits
+        fade_steps = max(1, min(_FADE_STEPS, steps // 4))
+        self._ramp_steps = steps - fade_steps
+        self._interval = max(1, self._ramp_steps // _ROUNDS)
+        self._has_work = any(each.budget < each.full for each in limits)
+        self.keep = np.ones(analysis.channels.count, bool)
+        self.ranks = analysis.scores().astype(float)
+        self.costs: list[tuple[int, float]] = []
+        self.saliency, self.strength = None, None
+        strategy = analysis.graph.model.distribute_strategy
+        self._workers = Workers(strategy)
+        with strategy.scope():
+            self.fader = Fader(analysis, fade_steps)
+            if method == "saliency":
+                span = max(_SALIENCY_STEPS, self._interval)
+                self.saliency = Saliency(analysis, analysis.score_name == "gamma", span)
+            else:
+                self.strength = Strength(analysis, loss_scale)
+                if not self._has_work:
+                    self.strength.stop()
+
+    @property
+    def cost(self) -> float:
+        """The cost of the channels that have not been chosen."""
+        return self._analysis.cost_of(self.keep)
+
+    def logs(self) -> dict[str, float]:
+        """Returns the cost, and the regularizer's strength."""
+        return {"cost": self.cost, "strength": self.strength.value if self.strength else 0.0}
+
+    def status(self) -> str:
+        """Returns the cost against the budget, as shares of the full cost."""
+        full = self._analysis.full_cost
+        return f"cost {self.cost / full:.1%} (budget {self._limits[0].budget / full:.1%})"
+
+    def variables(self) -> dict[str, list[tf.Variable]]:
+        """Returns what a step changes."""
+        saliency = {"saliency": [self.saliency.mean]} if self.saliency else {}
+        return {"fading": [self.fader.steps_left]} | saliency
+
+    def state(self) -> dict[str, Any]:
+        """Returns what a checkpoint needs, besides the variables."""
+        chosen, ranks = np.flatnonzero(~self.keep).tolist(), self.ranks[np.isfinite(self.ranks)]
+        own = {"chosen": chosen, "ranks": ranks.tolist(), "costs": self.costs}
+        return own | (self.strength.state() if self.strength else {})
+
+    def set_state(self, state: dict[str, Any]) -> None:
+        """Goes on from a checkpoint."""
+        self.keep = ~np.isin(np.arange(len(self.keep)), state["chosen"])
+        self.ranks[np.isfinite(self.ranks)] = state["ranks"]
+        self.costs = [(step, cost) for step, cost in state["costs"]]
+        if self.strength:
+            self.strength.set_state(state)
+
+    def is_due(self, step: int) -> bool:
+        """Returns whether a round comes before the training step with this index."""
+        is_on_ramp = 0 < step < self._ramp_steps and step % self._interval == 0
+        return self._has_work and (is_on_ramp or step == self._ramp_steps)
+
+    def steps_until_due(self, step: int) -> float:
+        """Returns how many steps can be taken from this one before a round comes."""
+        if not self._has_work or step >= self._ramp_steps:
+            return math.inf
+        return min(self._interval - step % self._interval, self._ramp_steps - step)
+
+    def run_round(self, step: int) -> None:
+        """Sets the strength, and chooses the channels that start to fade at this step."""
+        scores, is_last = self._analysis.scores(), step == self._ramp_steps
+        if self.strength and is_last:
+            self.strength.stop()
+        elif self.strength:
+            alive = self._analysis.alive_counts(np.where(self.keep, scores, 0))
+            last, now = self._ramp(step - self._interval), self._ramp(step)
+            self.strength.steer(alive, last, now, self._interval / self._ramp_steps)
+        if self.saliency:
+            scores = self.saliency.harms(scores)
+        if is_last:
+            keep = self._selector.fit(scores, self.keep, self._limits)
+        else:
+            keep = self._selector.approach(scores, self.keep, self._ramp(step))
+        self.ranks[self.keep] = scores[self.keep]
+        self.keep = self._workers.agree(keep)
+        self.costs.append((step, self.cost))
+        self.fader.fade_all_but(self.keep)
+
+    def _ramp(self, step: int) -> list[Limit]:
+        progress = step / self._ramp_steps
+        return [
+            dataclasses.replace(each, budget=each.full * (each.budget / each.full) ** progress)
+            for each in self._limits
+            if each.budget < each.full
+        ]

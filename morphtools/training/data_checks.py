@@ -1,0 +1,134 @@
+"""Checks that data suits a model, before any training."""
+
+import contextlib
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from morphtools.errors import MorphtoolsError, cause_of
+from morphtools.keras_compat import libraries
+from morphtools.training.teacher import blurred
+
+_WHITE = 255
+
+
+def example_shapes(model: Any, x: Any, argument: str) -> list[tuple[int, ...]]:
+    """Returns the shape of one example for each model input, once it is known that they fit."""
+    structure = libraries.of(model).input_structure(model)
+    inputs = keras.tree.flatten(structure)
+    if isinstance(x, dict):
+        names = sorted(structure) if isinstance(structure, dict) else [i.name for i in inputs]
+        if not set(names) <= set(x):
+            raise MorphtoolsError(f"The model takes inputs {names}, but {argument} has {list(x)}.")
+        x = [x[name] for name in names]
+    shapes = [tuple(each.shape) for each in keras.tree.flatten(x)]
+    if len(shapes) != len(inputs):
+        raise MorphtoolsError(
+            f"The model takes {len(inputs)} inputs, but x in {argument} holds {len(shapes)}."
+        )
+    for index, (tensor, shape) in enumerate(zip(inputs, shapes, strict=True)):
+        expected = tf.TensorShape([None, *tensor.shape[1:]])
+        if expected.is_compatible_with(shape):
+            continue
+        if expected[1:].is_compatible_with(shape):
+            advice = "A tf.data.Dataset must be batched: call its batch method."
+        elif expected[-1] == 1 and expected[:-1].is_compatible_with(shape):
+            shapes[index] = (*shape, 1)  # Keras adds a missing last axis of size 1 by itself.
+            continue
+        else:
+            advice = "Reshape or resize the data to fit."
+        raise MorphtoolsError(
+            f"The model's input {tensor.name!r} takes batches of shape {expected}, but "
+            f"{argument} gives {shape}. {advice}"
+        )
+    return [shape[1:] for shape in shapes]
+
+
+def label_form(model: Any) -> str | None:
+    """Returns "sparse", "categorical" or "binary", for a stock loss whose name starts with one."""
+    loss = model.loss
+    if not isinstance(loss, str):
+        is_stock = getattr(loss, "__module__", "").startswith(("keras.", "tf_keras."))
+        loss = getattr(loss, "__name__", type(loss).__name__) if is_stock else ""
+    forms = (form for form in ("sparse", "categorical", "binary") if loss.lower().startswith(form))
+    return next(forms, None)
+
+
+def with_fitting_labels(data: Any, model: Any, argument: str) -> Any:
+    """Turns a classifier's array of labels from integers to one-hot or back, as its loss needs."""
+    form, shape = label_form(model), tuple(model.outputs[0].shape)
+    is_plain = isinstance(data, tuple | list) and len(data) > 1 and isinstance(data[1], np.ndarray)
+    if not is_plain or form is None or len(model.outputs) > 1 or len(shape) != 2 or not shape[1]:
+        return data
+    y, classes = data[1], max(shape[1], 2)
+    if y.dtype.kind not in "biuf" or not y.size:
+        return data
+    takes_integers = form == "sparse" or shape[1] == 1
+    if y.shape[1:] == (classes,):
+        if takes_integers and np.isin(y, (0, 1)).all() and (y.sum(1) == 1).all():
+            y = y.argmax(1)
+    elif y.shape[1:] in ((), (1,)) and shape[1] > 1:
+        config = model.loss.get_config() if hasattr(model.loss, "get_config") else {}
+        ignored = config.get("ignore_class")
+        if (wrong := y[~np.isin(y, np.arange(classes)) & (y != ignored)]).size:
+            raise MorphtoolsError(
+                f"The model tells {classes} classes apart, numbered from 0, but {argument} has "
+                f"the label {wrong[0]}."
+            )
+        y = y if takes_integers else keras.utils.to_categorical(y, classes)
+    return data[0], y, *data[2:]
+
+
+def loss_scale(model: Any, batch: tuple[Any, Any, Any], argument: str) -> float:
+    """Tries the loss on a batch, and returns that of knowing nothing: of one guess for all of it.
+
+    The model's own loss would not do as a scale: on data that it has learnt, it is near zero.
+    """
+    x, y, sample_weight = batch
+
+    def losses(inputs: Any) -> list[float]:
+        outputs = model(inputs, training=False)
+        tried = outputs, keras.tree.map_structure(blurred, outputs)
+        loss_of = libraries.of(model).loss_on_host
+        return [float(loss_of(model, inputs, y, each, sample_weight)) for each in tried]
+
+    try:
+        with model.distribute_strategy.scope(), data_errors():
+            own, guessed = losses(x)
+            scaled = losses(tf.cast(x, tf.float32) / _WHITE) if _are_pixels(x, model) else None
+            model.reset_metrics()
+    except MorphtoolsError:
+        raise
+    except (TypeError, ValueError) as error:
+        raise MorphtoolsError(
+            f"The model's loss cannot be computed on the first batch of {argument}: {error}"
+        ) from error
+    if scaled and 0 <= scaled[0] < min(scaled[1], own / 2) / 2 and own > scaled[1] / 2:
+        raise MorphtoolsError(
+            f"The images of {argument} run up to {_WHITE}, but the model was trained on 0 to 1: "
+            f"its loss is {own:.3g} on them as they are, and {scaled[0]:.3g} once they are divided "
+            f"by {_WHITE}. Divide them, or add `rescale: 1/{_WHITE}` to the run config."
+        )
+    replicas = model.distribute_strategy.num_replicas_in_sync
+    return abs(guessed) * replicas if 0 < abs(guessed) < math.inf else 1.0
+
+
+def _are_pixels(x: Any, model: Any) -> bool:
+    if not isinstance(x, tf.Tensor) or not tf.as_dtype(model.inputs[0].dtype).is_floating:
+        return False
+    return x.shape.rank > 2 and np.min(x) >= 0 and _WHITE / 4 < np.max(x) <= _WHITE
+
+
+@contextlib.contextmanager
+def data_errors() -> Iterator[None]:
+    """Rewords what TensorFlow raises on a label out of range, a broken image and the like."""
+    try:
+        yield
+    except (tf.errors.InvalidArgumentError, tf.errors.NotFoundError) as error:
+        raise MorphtoolsError(
+            f"The data could not be read, or does not fit the model: {cause_of(error)}"
+        ) from error

@@ -1,0 +1,125 @@
+"""What `shrink` sets up before its first step."""
+
+import hashlib
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from morphtools.channels.propagation import map_channels
+from morphtools.errors import MorphtoolsError, check_amount
+from morphtools.frontend import keras_adapter
+from morphtools.keras_compat import libraries
+from morphtools.surgery import gate_edits, optimizer_state
+from morphtools.surgery.surgery import Surgery
+from morphtools.training.data_checks import data_errors
+from morphtools.training.loop import Loop
+from morphtools.training.teacher import Teacher
+
+_PEAK_LEARNING_RATE = 0.01
+# Below this share a model has much to learn anew, and the rate rises, up to so many times.
+_DEEP_CUT, _MOST_RISE = 0.25, 3
+_WARMUP_SHARE = 0.05
+_ANY_SIZE = 256
+_TRIAL_EXAMPLES, _TRIAL_BATCHES = 256, 8
+
+
+def check_trainable(model: Any) -> None:
+    """Raises unless the model has a loss and something to train."""
+    if not optimizer_state.is_compiled(model):
+        raise MorphtoolsError(
+            f"shrink takes its loss and metrics from the model, and {model.name!r} is not "
+            "compiled. Call model.compile(loss=..., metrics=...) first."
+        )
+    if not model.trainable_weights:
+        raise MorphtoolsError(
+            f"Model {model.name!r} has no trainable weights. Set model.trainable = True, or use "
+            "morphtools.prune, which does not train."
+        )
+
+
+def working_copy(graph: keras_adapter.KerasGraph, with_gates: bool) -> Surgery:
+    """Copies the whole model, for the run to train."""
+    channels = map_channels(graph)
+    if with_gates:
+        return gate_edits.gated_copy(graph, channels)
+    return Surgery(graph, channels, np.ones(channels.count, bool))
+
+
+def in_precision(model: Any, policy: str) -> Any:
+    """Copies a compiled model, with this dtype policy for all stock layers but the last."""
+    # The sizes that it leaves open have no bearing on a copy that keeps every channel.
+    shapes = [tuple(size or _ANY_SIZE for size in each.shape[1:]) for each in model.inputs]
+    graph = keras_adapter.trace(model, shapes)
+    channels = map_channels(graph)
+    copying = Surgery(graph, channels, np.ones(channels.count, bool), policy=policy)
+    optimizer_state.compile_afresh(copying.model, model, copying.twins)
+    return copying.model
+
+
+def plain_loop(graph: keras_adapter.KerasGraph, batch: Any) -> Loop:
+    """Returns the steps of a copy with no new gates."""
+    return Loop(_plain_copy(graph), batch)
+
+
+def teacher_for(
+    graph: keras_adapter.KerasGraph, batches: tf.data.Dataset, distill: bool | None
+) -> Teacher | None:
+    """Returns the teacher that `distill` asks for. None asks for one if the model is trained."""
+    if distill is False:
+        return None
+    tried, examples = [], 0
+    with data_errors():
+        for batch in batches.take(_TRIAL_BATCHES):
+            tried.append(keras.utils.unpack_x_y_sample_weight(batch))
+            examples += keras.tree.flatten(batch)[0].shape[0]
+            if examples >= _TRIAL_EXAMPLES:
+                break
+        teacher = Teacher(_plain_copy(graph), tried, gives_way=distill is None)
+    if distill and not teacher.knows_something:
+        raise MorphtoolsError(
+            f"Model {graph.model.name!r} has nothing to teach: on the first batches its loss is "
+            "not far below that of one guess for a whole batch. Train it first, shuffle the data, "
+            "or leave out distill."
+        )
+    return teacher if teacher.knows_something else None
+
+
+def _plain_copy(graph: keras_adapter.KerasGraph) -> Any:
+    copying = working_copy(graph, with_gates=False)
+    # It is never trained, so an optimizer with no slots saves their memory.
+    optimizer = libraries.of(graph.model).LIBRARY.optimizers.SGD()
+    optimizer_state.compile_afresh(copying.model, graph.model, copying.twins, optimizer)
+    return copying.model
+
+
+def optimizer_for(
+    model: Any, optimizer: Any, learning_rate: float | None, steps: int, share: float
+) -> Any:
+    """Returns the optimizer whose settings the run uses. `share` of the cost is to be left."""
+    optimizers = libraries.of(model).LIBRARY.optimizers
+    if optimizer is not None:
+        if learning_rate is not None:
+            raise MorphtoolsError("Pass either optimizer or learning_rate, not both.")
+        if not isinstance(optimizer, str) and libraries.of(optimizer) is not libraries.of(model):
+            raise MorphtoolsError(
+                f"The model is of {libraries.of(model).TITLE}, and its optimizer must be too."
+            )
+        return optimizers.get(optimizer)
+    rise = _DEEP_CUT / min(max(share, _DEEP_CUT / _MOST_RISE), _DEEP_CUT)
+    peak = _PEAK_LEARNING_RATE * rise if learning_rate is None else learning_rate
+    check_amount("learning_rate", peak)
+    warmup = max(1, round(steps * _WARMUP_SHARE))
+    schedule = optimizers.schedules.CosineDecay(
+        peak / warmup, max(1, steps - warmup), warmup_target=float(peak), warmup_steps=warmup
+    )
+    return optimizers.Adam(schedule)
+
+
+def digest(model: Any) -> str:
+    """Returns a fingerprint of a model's weights."""
+    hashed = hashlib.sha256()
+    for weight in libraries.weights_of(model):
+        hashed.update(np.asarray(weight.numpy()).tobytes())
+    return hashed.hexdigest()
