@@ -59,6 +59,13 @@ def cause_of(error: BaseException) -> str:
     return lines[-1].strip()[:300] if lines else type(error).__name__
 
 
+def first_line(error: BaseException | str) -> str:
+    """Returns the start of an error's message. Keras wraps the real one in TypeErrors."""
+    while isinstance(error, TypeError) and error.__context__ is not None:
+        error = error.__context__
+    return str(error).strip().partition("\n")[0][:400] or type(error).__name__
+
+
 def abridge(names: Iterable[str], most: int = 3) -> str:
     """Joins names with commas, and counts those past the first `most`."""
     names = list(names)

@@ -7,7 +7,7 @@ from typing import Any
 from morphtools.channels import rules
 from morphtools.channels.channel_map import full_size
 from morphtools.costs import registry
-from morphtools.costs.cost import Bilinear
+from morphtools.costs.bilinear import Bilinear, by_product
 from morphtools.costs.hardware import HARDWARE, Hardware
 from morphtools.costs.products import Product
 from morphtools.errors import MorphtoolsError, check_amount
@@ -38,7 +38,7 @@ def register_score(name: str, measure: scores.Measure, threshold: float) -> None
     """
     check_amount("threshold", threshold)
     kind = scores.ScoreKind(
-        lambda _, channels, products, __: scores.kernel_sources(channels, products, measure),
+        lambda network, _: scores.kernel_sources(network, measure),
         threshold,
     )
     _add(scores.SCORES, "score", name, kind)
@@ -75,7 +75,7 @@ def register_cost(name: str, price: Callable[[Product, int, int], float], unit: 
             )
         return found
 
-    _add(registry.COSTS, "cost", name, registry.summed(unit, registry.by_product(coefficients)))
+    _add(registry.COSTS, "cost", name, by_product(unit, coefficients))
 
 
 def register_hardware(name: str, gflops: float, gigabytes_per_second: float) -> None:

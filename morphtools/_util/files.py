@@ -5,40 +5,58 @@ import json
 import os
 import pathlib
 import re
+import sys
 import tempfile
 import uuid
 from collections.abc import Iterator, Sequence
-from typing import Any
-
-import tensorflow as tf
+from typing import IO, Any
 
 from morphtools._util import size_limits
-from morphtools.errors import MorphtoolsError
+from morphtools.errors import MorphtoolsError, sentence
 
 # A local path, or one that only TensorFlow can reach, such as a bucket's.
 Location = pathlib.Path | str
 
 
+def is_remote(path: str | os.PathLike[str]) -> bool:
+    """Returns whether a path has a scheme, such as gs://."""
+    return "://" in str(path)
+
+
+@contextlib.contextmanager
+def reworded(failure: str) -> Iterator[None]:
+    """Turns a file error into a `MorphtoolsError` that starts with `failure`."""
+    try:
+        yield
+    except OSError as error:
+        raise MorphtoolsError(f"{failure}: {sentence(error.strerror or error)}") from error
+    except _op_errors() as error:
+        raise MorphtoolsError(f"{failure}: {sentence(error.message)}") from error
+
+
+def open_to_read(path: Location) -> IO[bytes]:
+    """Opens a local or a remote file."""
+    return _gfile().GFile(path, "rb") if is_remote(path) else open(path, "rb")
+
+
 def join(folder: Location, name: str) -> Location:
     """Returns the path of something in a folder."""
-    return folder / name if isinstance(folder, pathlib.Path) else tf.io.gfile.join(folder, name)
+    return folder / name if isinstance(folder, pathlib.Path) else _gfile().join(folder, name)
 
 
 def canonical(path: Location) -> str:
     """Returns the same text for all paths to one file."""
-    return str(path) if "://" in str(path) else os.path.realpath(path)
+    return str(path) if is_remote(path) else os.path.realpath(path)
 
 
 def check_writable(folder: Location) -> None:
     """Makes a folder, and raises unless a file can be written there."""
     probe = join(folder, f".writing-{uuid.uuid4().hex}")
-    try:
-        tf.io.gfile.makedirs(folder)
-        with tf.io.gfile.GFile(probe, "wb") as file:
+    with reworded(f"Cannot write to the folder {folder}"):
+        _gfile().makedirs(folder)
+        with _gfile().GFile(probe, "wb") as file:
             file.write(b"")
-        tf.io.gfile.remove(probe)
-    except tf.errors.OpError as error:
-        raise MorphtoolsError(f"Cannot write to the folder {folder}: {error.message}.") from error
+        _gfile().remove(probe)
 
 
 @contextlib.contextmanager
@@ -48,7 +66,7 @@ def replacing(path: Location) -> Iterator[pathlib.Path]:
         local = pathlib.Path(folder, os.path.basename(path))
         yield local
         with _drafting(path) as draft:
-            tf.io.gfile.copy(local, draft, overwrite=True)
+            _gfile().copy(local, draft, overwrite=True)
 
 
 @contextlib.contextmanager
@@ -56,25 +74,24 @@ def _drafting(path: str | os.PathLike[str]) -> Iterator[str]:
     path = os.path.expanduser(path)
     draft = f"{path}.writing-{uuid.uuid4().hex}"
     try:
-        yield draft
-        tf.io.gfile.rename(draft, path, overwrite=True)
-    except tf.errors.OpError as error:
-        raise MorphtoolsError(f"Cannot write {path}: {error.message}") from error
+        with reworded(f"Cannot write {path}"):
+            yield draft
+            _gfile().rename(draft, path, overwrite=True)
     finally:
-        with contextlib.suppress(tf.errors.OpError):
-            tf.io.gfile.remove(draft)
+        with contextlib.suppress(*_op_errors()):
+            _gfile().remove(draft)
 
 
 def remove_drafts(folder: Location, names: Sequence[str]) -> None:
     """Removes what a process that was killed while it wrote these files has left."""
-    for name in tf.io.gfile.listdir(folder):
+    for name in _gfile().listdir(folder):
         if name.startswith(tuple(f"{each}.writing-" for each in names)):
-            tf.io.gfile.remove(join(folder, name))
+            _gfile().remove(join(folder, name))
 
 
 def write_text(path: str | os.PathLike[str], text: str) -> None:
     """Writes UTF-8 to any path that TensorFlow can reach."""
-    with _drafting(path) as draft, tf.io.gfile.GFile(draft, "wb") as file:
+    with _drafting(path) as draft, _gfile().GFile(draft, "wb") as file:
         file.write(text.encode())
 
 
@@ -96,11 +113,9 @@ def read_json(path: str | os.PathLike[str]) -> Any:
         return found
 
     try:
-        with tf.io.gfile.GFile(path, "rb") as file:
+        with reworded(f"Cannot read {path}"), _gfile().GFile(path, "rb") as file:
             size_limits.check_size(path, file.size(), size_limits.JSON_BYTES)
             return json.loads(file.read(), object_pairs_hook=without_repeats)
-    except tf.errors.OpError as error:
-        raise MorphtoolsError(f"Cannot read {path}: {error.message}") from error
     except MorphtoolsError:
         raise
     except json.JSONDecodeError as error:
@@ -113,3 +128,14 @@ def read_json(path: str | os.PathLike[str]) -> Any:
         ) from error
     except (ValueError, RecursionError) as error:
         raise MorphtoolsError(f"{path} is not valid JSON: {error}.") from error
+
+
+def _gfile() -> Any:
+    import tensorflow as tf  # Late, so that the command can name a mistake in a local file at once.
+
+    return tf.io.gfile
+
+
+def _op_errors() -> tuple[type[Any], ...]:
+    tf = sys.modules.get("tensorflow")
+    return () if tf is None else (tf.errors.OpError,)

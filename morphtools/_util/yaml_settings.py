@@ -1,6 +1,5 @@
 """Reads a YAML file of settings as people write it."""
 
-import codecs
 import pathlib
 import re
 from typing import Annotated, Any, TypeVar
@@ -8,7 +7,7 @@ from typing import Annotated, Any, TypeVar
 import pydantic
 import yaml
 
-from morphtools._util import amounts, size_limits
+from morphtools._util import amounts, files, size_limits
 from morphtools.errors import MorphtoolsError, sentence, suggestion
 
 Schema = TypeVar("Schema", bound=pydantic.BaseModel)
@@ -112,30 +111,13 @@ def listed(value: Any) -> Any:
     return [value] if isinstance(value, str) else value
 
 
-def _read_local(path: pathlib.Path) -> bytes:
-    with path.open("rb") as file:
-        return file.read(size_limits.SETTINGS_BYTES + 1)
-
-
-def _read_remote(path: str) -> bytes:
-    import tensorflow as tf  # Only here, so that a mistake in a local file is named at once.
-
+def _read_text(path: files.Location) -> str:
+    with files.reworded(f"Cannot read {path}"), files.open_to_read(path) as file:
+        data = file.read(size_limits.SETTINGS_BYTES + 1)
+    size_limits.check_size(path, len(data), size_limits.SETTINGS_BYTES)
     try:
-        with tf.io.gfile.GFile(path, "rb") as file:
-            return file.read(size_limits.SETTINGS_BYTES + 1)
-    except tf.errors.OpError as error:
-        raise MorphtoolsError(f"Cannot read {path}: {error.message}.") from error
-
-
-def _read_text(path: pathlib.Path | str) -> str:
-    try:
-        data = _read_local(path) if isinstance(path, pathlib.Path) else _read_remote(path)
-        size_limits.check_size(path, len(data), size_limits.SETTINGS_BYTES)
-        is_utf16 = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-        text = data.decode("utf-16" if is_utf16 else "utf-8-sig")
-    except OSError as error:
-        raise MorphtoolsError(f"Cannot read {path}: {error.strerror}.") from error
-    except UnicodeDecodeError as error:
+        text = yaml.reader.Reader(data).prefix(len(data)).strip("\ufeff\0")
+    except yaml.YAMLError as error:
         raise _not_text(path) from error
     # Text copied from a web page has no-break spaces where YAML needs plain ones.
     return re.sub(r"(?m)(^|:)[ \xa0]+", lambda match: match[0].replace("\xa0", " "), text)

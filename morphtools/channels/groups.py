@@ -14,8 +14,8 @@ from morphtools.graph.flat import Weight
 def resolve(tracker: Tracker, weights: dict[Weight, Axes]) -> ChannelMap:
     """Returns the channel map of what a tracker has recorded."""
     labels = _components(tracker.ties, np.arange(tracker.count))
-    # A place is a set of channels that stand in for one another in the parts of a balance.
-    places = _components(tracker.balances, labels)
+    # Channels at the same offset in equally wide parts, such as a split's halves, share a label.
+    offsets = _components(tracker.balances, labels)
     grouped = {w: np.split(ids, len(ids) // w.shape[-2]) for w, ids in tracker.grouped.items()}
     raw = {
         id(ids): ids
@@ -29,24 +29,24 @@ def resolve(tracker: Tracker, weights: dict[Weight, Axes]) -> ChannelMap:
     keys = {key: labels[ids].tobytes() for key, ids in raw.items()}
     distinct = {key: np.frombuffer(key, labels.dtype) for key in keys.values()}
 
-    reasons = np.full(len(places), -1)
+    reasons = np.full(len(offsets), -1)
     for index in reversed(range(len(tracker.freezes))):
-        reasons[places[labels[tracker.freezes[index].ids]]] = index
-    reasons = reasons[places]
+        reasons[offsets[labels[tracker.freezes[index].ids]]] = index
+    reasons = reasons[offsets]
 
     pieces = {key: _pieces(ids) for key, ids in distinct.items()}
-    starts_group = np.ones(len(places) + 1, bool)
-    starts_group[1:-1] = (reasons[1:] != reasons[:-1]) | (np.diff(places) != 1)
+    starts_group = np.ones(len(offsets) + 1, bool)
+    starts_group[1:-1] = (reasons[1:] != reasons[:-1]) | (np.diff(offsets) != 1)
     for firsts, ends, _ in pieces.values():
         starts_group[firsts] = starts_group[ends] = True
-    # A border in one part of a balance is a border in all, so that groups pair up whole.
-    borders = np.zeros(len(places) + 1, bool)
-    borders[places[starts_group[:-1]]] = borders[places[starts_group[1:]] + 1] = True
-    starts_group[:-1] = borders[places]
+    # Equally wide parts get their group borders at the same offsets, so that groups pair up.
+    borders = np.zeros(len(offsets) + 1, bool)
+    borders[offsets[starts_group[:-1]]] = borders[offsets[starts_group[1:]] + 1] = True
+    starts_group[:-1] = borders[offsets]
     bounds = np.flatnonzero(starts_group)
     bounds.flags.writeable = False
     group_at = np.cumsum(starts_group) - 1
-    _, leaders, members = np.unique(places[bounds[:-1]], return_index=True, return_inverse=True)
+    _, leaders, members = np.unique(offsets[bounds[:-1]], return_index=True, return_inverse=True)
 
     def to_axis(key: bytes) -> Axis:
         firsts, ends, repeats = pieces[key]

@@ -8,7 +8,7 @@ from typing import Any
 from absl.flags import argparse_flags
 
 import morphtools
-from morphtools._util import amounts
+from morphtools._util import amounts, files
 from morphtools.cli.config import RunConfig
 
 # The keys of a run config that are flags too.
@@ -120,7 +120,7 @@ def parser() -> argparse.ArgumentParser:
 
 def path(text: str) -> pathlib.Path | str:
     """Reads a path, which may start with ~. A bucket's stays text, since a Path would mangle it."""
-    return text if "://" in text else pathlib.Path(text).expanduser()
+    return text if files.is_remote(text) else pathlib.Path(text).expanduser()
 
 
 def _model_flags(flag: Any) -> None:

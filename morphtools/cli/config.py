@@ -9,8 +9,9 @@ from typing import Annotated, Any, Literal
 
 import pydantic
 
-from morphtools._util import amounts
+from morphtools._util import amounts, files
 from morphtools._util.yaml_settings import Count, keyword, listed, read_settings, validate
+from morphtools.selection.target import Target
 
 VERSION = 1
 
@@ -32,7 +33,7 @@ class Function:
 def _path(value: Any, info: pydantic.ValidationInfo) -> pathlib.Path | str:
     if not isinstance(value, str | pathlib.Path):
         raise ValueError(f"expected a path, found {value!r}")
-    if "://" in str(value):
+    if files.is_remote(value):
         return str(value)  # A Path would mangle a bucket's name.
     path, folder = pathlib.Path(value).expanduser(), _folder(info)
     if isinstance(folder, str):
@@ -78,9 +79,9 @@ class RunConfig(pydantic.BaseModel):
     batch_size: Count = 64
     steps_per_epoch: Count | None = None
     learning_rate: Positive | None = None
-    round_to: Count = 1
-    min_width: Count = 1
-    cost: Keyword = "flops"
+    round_to: Count = Target.round_to
+    min_width: Count = Target.min_width
+    cost: Keyword = Target.cost
     score: Keyword = "gamma"
     method: Annotated[_Method | None, pydantic.BeforeValidator(keyword)] = None
     distill: bool | None = None
@@ -139,4 +140,8 @@ def read_config(path: pathlib.Path | str, flags: Mapping[str, Any] | None = None
 
 def _from_here(key: str, value: Any) -> Any:
     is_path = key == "out" or (key in ("model", "data") and not _FUNCTION.fullmatch(value))
-    return os.path.abspath(os.path.expanduser(value)) if is_path and "://" not in value else value
+    return (
+        os.path.abspath(os.path.expanduser(value))
+        if is_path and not files.is_remote(value)
+        else value
+    )

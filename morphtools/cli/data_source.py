@@ -8,14 +8,15 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from morphtools._util import size_limits
+from morphtools._util import files, size_limits
 from morphtools._util.files import Location
 from morphtools.cli import image_folders, user_functions
 from morphtools.cli.config import Function, RunConfig
 from morphtools.errors import MorphtoolsError, abridge
+from morphtools.keras_compat.protocols import Model
 
 
-def load_data(config: RunConfig, model: keras.Model) -> tuple[Any, Any]:
+def load_data(config: RunConfig, model: Model) -> tuple[Any, Any]:
     """Returns the training data and the validation data, or None for it, as `shrink` takes them."""
     if isinstance(config.data, Function):
         if config.rescale != 1:
@@ -40,7 +41,7 @@ def _from_function(function: Function) -> tuple[Any, Any]:
 
 def _read_arrays(path: Location) -> dict[str, np.ndarray]:
     try:
-        with tf.io.gfile.GFile(path, "rb") if "://" in str(path) else open(path, "rb") as source:
+        with files.reworded(f"Cannot read {path}"), files.open_to_read(path) as source:
             if not zipfile.is_zipfile(source):
                 raise MorphtoolsError(
                     "Expected an .npz file, a folder of images or module:function as data, found "
@@ -52,8 +53,6 @@ def _read_arrays(path: Location) -> dict[str, np.ndarray]:
                 return {name.lower(): np.asarray(file[name]) for name in file.files}
     except MorphtoolsError:
         raise
-    except tf.errors.OpError as error:
-        raise MorphtoolsError(f"Cannot read {path}: {error.message}.") from error
     except (EOFError, MemoryError, ValueError, zipfile.BadZipFile, zlib.error) as error:
         raise MorphtoolsError(f"Cannot read the arrays of {path}: {error}") from error
 

@@ -1,14 +1,15 @@
 """Streams a folder that has a subfolder of images for each class."""
 
 import os
-from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
+from morphtools._util import files
 from morphtools._util.files import Location, join
 from morphtools.cli.config import RunConfig
 from morphtools.errors import MorphtoolsError, abridge
+from morphtools.keras_compat.protocols import Model
 from morphtools.training.data_checks import label_form
 
 HELD_OUT = ("validation", "val", "valid", "test")
@@ -20,7 +21,7 @@ _SIGNATURES = (b"BM", b"GIF8", b"\xff\xd8\xff", b"\x89PNG", b"RIFF")
 Listing = tuple[np.ndarray, np.ndarray]
 
 
-def list_images(folder: Location, model: Any) -> tuple[Listing, Listing | None]:
+def list_images(folder: Location, model: Model) -> tuple[Listing, Listing | None]:
     """Returns the training images, and the held-out ones if the folder has such a split."""
     shape = tuple(model.inputs[0].shape[1:])
     if len(model.inputs) > 1 or len(shape) != 3 or None in shape or shape[2] not in (1, 3, 4):
@@ -42,7 +43,7 @@ def list_images(folder: Location, model: Any) -> tuple[Listing, Listing | None]:
     return _listing(train, classes), _listing(held_out, classes)
 
 
-def batches(listing: Listing, model: Any, config: RunConfig) -> tf.data.Dataset:
+def batches(listing: Listing, model: Model, config: RunConfig) -> tf.data.Dataset:
     """Returns the images at the model's size, shuffled, with labels in the form of its loss."""
     *size, channels = model.inputs[0].shape[1:]
     classes = model.outputs[0].shape[-1]
@@ -70,7 +71,7 @@ def _subfolders(folder: Location) -> list[str]:
     return [name for name in names if not _is_stray(name) and tf.io.gfile.isdir(join(folder, name))]
 
 
-def _class_names(folder: Location, model: Any) -> list[str]:
+def _class_names(folder: Location, model: Model) -> list[str]:
     names = _subfolders(folder)
     expected = max(2, model.outputs[0].shape[-1])
     if len(names) != expected:
@@ -99,7 +100,7 @@ def _images_in(folder: str) -> list[str]:
         if name.lower().endswith(_SUFFIXES) and not _is_stray(name)
     )
     # In a bucket each look would be a request.
-    for path in () if "://" in folder else paths:
+    for path in () if files.is_remote(folder) else paths:
         with open(path, "rb") as file:
             if not file.read(4).startswith(_SIGNATURES):
                 raise MorphtoolsError(f"{path} is no image, despite its name. Remove it.")

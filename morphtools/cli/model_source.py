@@ -1,5 +1,6 @@
 """Gets the compiled model that a run config names."""
 
+import contextlib
 from typing import Any
 
 import keras
@@ -9,11 +10,12 @@ from morphtools.cli.config import Function, RunConfig
 from morphtools.errors import MorphtoolsError, look_up
 from morphtools.io.load import load
 from morphtools.keras_compat import layer_kinds, libraries
+from morphtools.keras_compat.protocols import Model
 from morphtools.surgery import obstacles
 from morphtools.training import model_copies
 
 
-def load_model(config: RunConfig) -> keras.Model:
+def load_model(config: RunConfig) -> Model:
     """Loads or builds the model. The config's loss and metrics replace the model's own."""
     model = (
         user_functions.call(config.model)
@@ -47,28 +49,24 @@ def load_model(config: RunConfig) -> keras.Model:
     return model if config.precision is None else model_copies.in_precision(model, config.precision)
 
 
-def _by_name(module: Any) -> dict[str, Any]:
-    """Returns the module's classes under their snake-case names, with or without underscores."""
-    classes = {name: value for name, value in vars(module).items() if isinstance(value, type)}
-    found = {name.lower(): value for name, value in classes.items()}
-    for name in vars(module):
-        if name.islower() and name.replace("_", "") in found:
-            found[name] = found[name.replace("_", "")]
-    return found
+def _class_named(kind: str, name: str, module: Any) -> Any:
+    """Finds a loss or metric class by its name in any letter case, with or without underscores."""
+    classes = {k.lower(): v for k, v in vars(module).items() if isinstance(v, type)}
+    classes.pop(kind)  # The base class.
+    with contextlib.suppress(ValueError):
+        name = getattr(module.get(name), "__name__", name).lower()  # An alias, such as "mse".
+    spellings = {key: classes.get(key.replace("_", "")) for key in (*classes, *vars(module), name)}
+    return look_up(kind, name, {key: found for key, found in spellings.items() if found})
 
 
-def _loss(name: str, from_logits: bool | None, model: keras.Model) -> keras.Loss:
-    losses = _by_name(libraries.of(model).LIBRARY.losses)
-    losses |= {"mse": losses["mean_squared_error"], "mae": losses["mean_absolute_error"]}
-    kind = look_up("loss", name, {key: value for key, value in losses.items() if key != "loss"})
-    if "crossentropy" not in name:
+def _loss(name: str, from_logits: bool | None, model: Model) -> keras.Loss:
+    kind = _class_named("loss", name, libraries.of(model).LIBRARY.losses)
+    if "crossentropy" not in kind.__name__.lower():
         return kind()
-    if from_logits is None:
-        from_logits = _gives_logits(model)
-    return kind(from_logits=from_logits)
+    return kind(from_logits=_gives_logits(model) if from_logits is None else from_logits)
 
 
-def _gives_logits(model: keras.Model) -> bool:
+def _gives_logits(model: Model) -> bool:
     last = model.layers[-1]
     activation = layer_kinds.activation(last)
     if layer_kinds.kind(last) == "Softmax" or activation in ("softmax", "sigmoid"):
@@ -84,9 +82,8 @@ def _gives_logits(model: keras.Model) -> bool:
 def _metric(name: str, library: Any) -> Any:
     if name in ("accuracy", "mae", "mse"):
         return name  # Keras picks the kind of accuracy that suits the labels.
-    metrics = _by_name(library.metrics)
     try:
-        return look_up("metric", name, metrics)()
+        return _class_named("metric", name, library.metrics)()
     except TypeError as error:
         raise MorphtoolsError(
             f"The metric {name!r} needs arguments. Compile the model itself with it."

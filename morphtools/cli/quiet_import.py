@@ -11,7 +11,7 @@ from morphtools._util import backend_check
 
 
 def import_tensorflow() -> None:
-    """Set TF_CPP_MIN_LOG_LEVEL yourself to see the messages."""
+    """Imports TensorFlow quietly, unless TF_CPP_MIN_LOG_LEVEL is set."""
     is_quiet = "TF_CPP_MIN_LOG_LEVEL" not in os.environ and "tensorflow" not in sys.modules
     os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "3")
     with _held_messages() if is_quiet else contextlib.nullcontext():

@@ -20,9 +20,11 @@ from morphtools.cli.model_source import load_model
 from morphtools.costs.registry import COSTS
 from morphtools.errors import MorphtoolsError, amount
 from morphtools.io.save import save
+from morphtools.keras_compat.protocols import Model
 from morphtools.options import Options
 from morphtools.pruning.result import Result
 from morphtools.report import page, terminal
+from morphtools.selection.target import Target
 from morphtools.training import shrink as training
 from morphtools.training.plan import Plan, Settings
 from morphtools.training.workers import Workers
@@ -37,7 +39,7 @@ _SEED, _CHECKPOINTS, _LOGS = "seed.keras", "checkpoints", "tensorboard"
 
 
 def demo(out: Location, overwrite: bool) -> None:
-    """Trains the demo's seed model, saves it, and shrinks that file as `shrink` would."""
+    """Trains the demo's model, saves it, and shrinks that file as `shrink` would."""
     if not _claim(out, (_SEED, *_OUTPUTS), overwrite):
         print("Training a small ResNet on handwritten digits.", file=sys.stderr)
         keras.utils.set_random_seed(RunConfig.model_fields["seed"].default)
@@ -113,7 +115,11 @@ def _plan(config: RunConfig, overwrite: bool, may_write: bool) -> tuple[Plan, st
     def values_for(kind: type, **options: Any) -> dict[str, Any]:
         return config.model_dump(include={f.name for f in dataclasses.fields(kind)}, **options)
 
-    settings = Settings(**values_for(Settings), options=values_for(Options, exclude_none=True))
+    settings = Settings(
+        Target(**values_for(Target)),
+        **values_for(Settings),
+        options=values_for(Options, exclude_none=True),
+    )
     if validation is None:
         return Plan(model, train, _evaluation_data(train, config), settings), "training"
     return Plan(model, train, validation, settings), "validation"
@@ -152,11 +158,11 @@ def _claim(out: Location, names: Sequence[str], overwrite: bool, writes: bool = 
     return resumes
 
 
-def _metrics(model: keras.Model, result: Result, cost: str, evaluated_on: str) -> dict[str, Any]:
+def _metrics(model: Model, result: Result, cost: str, evaluated_on: str) -> dict[str, Any]:
     def finite(logs: Mapping[str, float]) -> dict[str, float | None]:
         return {name: value if math.isfinite(value) else None for name, value in logs.items()}
 
-    def side(model: keras.Model, amount: float, logs: Mapping[str, float]) -> dict[str, Any]:
+    def side(model: Model, amount: float, logs: Mapping[str, float]) -> dict[str, Any]:
         flops = {"flops": round(amount)} if cost == "flops" else {}
         return {"cost": amount, **flops, "params": model.count_params(), "metrics": finite(logs)}
 

@@ -13,8 +13,8 @@ from typing import Any
 
 import tensorflow as tf
 
-from morphtools.costs.chips import CHIPS, chip_name
-from morphtools.errors import MorphtoolsError
+from morphtools.costs.hardware import CHIPS, chip_name
+from morphtools.errors import MorphtoolsError, first_line
 
 FORMAT, VERSION = "morphtools.compile", 1
 
@@ -116,14 +116,14 @@ def _compile(ask: Callable[..., Any], chip: str, function: Any, arguments: Any) 
     try:
         module = function.experimental_get_compiler_ir(*arguments)(stage="stablehlo")
     except (tf.errors.OpError, ValueError) as error:
-        return Compiled(chip, False, error=_first_sentences(str(error)))
+        return Compiled(chip, False, error=first_line(error))
     # TensorFlow leaves in an op that JAX's StableHLO lacks.
     module = module.replace("mhlo.copy ", "stablehlo.convert ")
     answer = ask({"topology": CHIPS[chip].topology, "module": module})
     if "error" in answer:
         is_too_large = "RESOURCE_EXHAUSTED" in answer["error"]
         fits = False if is_too_large else None
-        return Compiled(chip, is_too_large, fits, error=_first_sentences(answer["error"]))
+        return Compiled(chip, is_too_large, fits, error=first_line(answer["error"]))
     estimates = [int(each) for each in _CYCLES.findall(answer["hlo"])]
     return Compiled(
         chip,
@@ -133,7 +133,3 @@ def _compile(ask: Callable[..., Any], chip: str, function: Any, arguments: Any) 
         cycles=sum(each for each in estimates if each < _NO_ESTIMATE),
         unestimated=len(re.findall(r" (?:gather|scatter|while)\(", answer["hlo"])),
     )
-
-
-def _first_sentences(message: str) -> str:
-    return message.strip().partition("\n")[0][:400]

@@ -7,7 +7,7 @@ import tensorflow as tf
 
 from morphtools.cloud import compiler
 from morphtools.cloud.compiler import Compiled
-from morphtools.costs.chips import chip_name
+from morphtools.costs.hardware import chip_name
 from morphtools.errors import MorphtoolsError, check_count
 from morphtools.frontend import dispatch
 from morphtools.keras_compat import libraries

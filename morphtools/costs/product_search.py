@@ -110,13 +110,13 @@ def _kernel_product(
     def width(value: Value, axis: int) -> Width:
         return channels.axis(value, axis) or _sizes(value)[axis]
 
-    hands_on = at.is_depthwise or kernel[at.kernel_in] == 1 < _sizes(at.data)[at.data_axis]
-    inputs = 1 if hands_on else width(at.kernel, at.kernel_in)
+    is_channelwise = at.is_depthwise or kernel[at.kernel_in] == 1 < _sizes(at.data)[at.data_axis]
+    inputs = 1 if is_channelwise else width(at.kernel, at.kernel_in)
     if (stored := at.stored(at.kernel_in)) and stored[0] in channels.grouped:
         inputs = channels.grouped[stored[0]][0]
     outputs = width(at.output, at.output_axis)
     return Product(
-        node, taps, positions / batch_size, inputs, outputs, at, (data, output), hands_on
+        node, taps, positions / batch_size, inputs, outputs, at, (data, output), is_channelwise
     )
 
 

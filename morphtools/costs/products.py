@@ -28,7 +28,7 @@ class Product:
         inputs: The channels that each output channel reads: 1 in a depthwise conv.
         layout: None for a product with no kernel. Its widths are then any two of its axes.
         activations: What it reads and writes, without the padding of a dilated conv.
-        hands_on: Whether each output channel is tied to one input channel.
+        is_channelwise: Whether each output channel is tied to one input channel.
         trips: How often a loop around it runs it, which `positions` includes. None outside loops.
     """
 
@@ -39,7 +39,7 @@ class Product:
     outputs: Width = 1
     layout: layouts.Layout | None = None
     activations: tuple[Value, ...] = ()
-    hands_on: bool = False
+    is_channelwise: bool = False
     trips: int | None = None
 
     @property
@@ -75,7 +75,7 @@ class Product:
 
     def rows(self, channels: ChannelMap) -> tuple[Weight, np.ndarray] | None:
         """Returns the stored kernel, and the channel that each entry reads, to be broadcast."""
-        if self.layout is None or self.hands_on:
+        if self.layout is None or self.is_channelwise:
             return None
         found = self.stored(channels, self.layout.kernel_in)
         if found is None:

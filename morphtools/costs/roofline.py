@@ -4,26 +4,24 @@ from collections.abc import Sequence
 from typing import cast
 
 from morphtools.channels.channel_map import Axis, ChannelMap, full_size
-from morphtools.costs.cost import Bilinear, Charge
-from morphtools.costs.hardware import Hardware
+from morphtools.costs.bilinear import Bilinear, Charge
+from morphtools.costs.hardware import Hardware, find
+from morphtools.costs.network import Network
 from morphtools.costs.products import Product
 from morphtools.graph.flat import FUSED_NORM_OPS, FlatGraph, Node, Value
+from morphtools.options import Options
 
 _ADDS = frozenset({"Add", "AddN", "AddV2"})
 _MOVERS = _ADDS | {"ConcatV2", "Mul", "Relu", "Relu6", "Sum", *FUSED_NORM_OPS}
 _NO_COMPUTE = (0.0, 0.0, 0.0, 0.0)
 
 
-def roofline(
-    graph: FlatGraph,
-    channels: ChannelMap,
-    products: Sequence[Product],
-    hardware: Hardware,
-    batch_size: int,
-) -> list[Charge]:
+def charges(network: Network, options: Options) -> list[Charge]:
     """Returns the nanoseconds of the products, batch norms, sums, concats and ReLUs."""
+    graph, channels, hardware = network.graph, network.channels, find(options.hardware)
+    batch_size = options.inference_batch
     batch = batch_size / graph.batch_size
-    charges = [_product(each, channels, hardware, batch, batch_size) for each in products]
+    found = [_product(each, channels, hardware, batch, batch_size) for each in network.products]
     free = _training_only(graph)
     for node in graph.nodes:
         if (
@@ -42,8 +40,8 @@ def roofline(
         values = [output, output] if node.type == "ConcatV2" else [*operands, output]
         if all(map(Value.is_static, values)):
             scale = batch * _element_size(node) / hardware.bandwidth
-            charges.append(_mover(node, values, channels, scale))
-    return charges
+            found.append(_mover(node, values, channels, scale))
+    return found
 
 
 def _product(
@@ -67,7 +65,7 @@ def _product(
     read, written = (batch * value.size() for value in product.activations)
     inputs, outputs = full_size(product.inputs), full_size(product.outputs)
     # Where each output channel has its own input channel, the input shrinks with the output.
-    by_input, by_output = (0, read + written) if product.hands_on else (read, written)
+    by_input, by_output = (0, read + written) if product.is_channelwise else (read, written)
     memory = (size * product.taps, size * by_input / inputs, size * by_output / outputs, 0.0)
     return Charge(node, product.inputs, product.outputs, (compute, memory))
 

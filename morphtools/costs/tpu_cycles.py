@@ -16,9 +16,13 @@ import numpy as np
 import tensorflow as tf
 
 from morphtools.channels.channel_map import full_size
-from morphtools.costs.chips import chip_name
-from morphtools.costs.cost import Charge, Cost
+from morphtools.costs.cost import DenseForm
+from morphtools.costs.hardware import chip_name
+from morphtools.costs.network import Network
+from morphtools.costs.op_widths import DenseWidths, OpWidths
 from morphtools.costs.products import Product
+from morphtools.graph.flat import Node
+from morphtools.options import Options
 
 LANES, SUBLANES = 128, 8
 # An input of more elements than this no longer fits in on-chip memory, and costs more to read.
@@ -102,17 +106,19 @@ def estimate(rates: Rates, ops: Ops, x: Any, y: Any) -> Any:
     )
 
 
-class TpuCycles(Cost):
-    """A cost that rises in steps, and now and then falls, as a layer gets wider."""
+class TpuCycles:
+    """A `Cost` that rises in steps, and now and then falls, as a layer gets wider."""
 
-    def __init__(
-        self, products: Sequence[Product], groups: int, traced_batch: int, chip: str, batch: int
-    ) -> None:
-        super().__init__(
-            [Charge(p.node, p.inputs, p.outputs, ((0, 0, 0, 0),)) for p in products], groups
+    has_steps = True
+
+    def __init__(self, network: Network, options: Options) -> None:
+        products, batches = network.products, (network.graph.batch_size, options.inference_batch)
+        self.nodes: Sequence[Node] = [each.node for each in products]
+        self.widths = OpWidths(
+            [(p.inputs, p.outputs) for p in products], len(network.channels.sizes)
         )
-        self._rates = rates_of(chip_name(chip))
-        rows = np.array([_row(each, traced_batch, batch) for each in products], np.float32)
+        self._rates = rates_of(chip_name(options.hardware))
+        rows = np.array([_row(each, *batches) for each in products], np.float32)
         ops = Ops(*rows.reshape(-1, len(Ops._fields)).T)
         self._ops = ops._replace(is_depthwise=ops.is_depthwise > 0)
 
@@ -135,12 +141,14 @@ class TpuCycles(Cost):
             xp.maximum((here - self.at(x, lower_y)) / (y - lower_y), least / y),
         )
 
+    def __call__(self, counts: np.ndarray) -> float:
+        return float(self.each(counts).sum())
+
     def each(self, counts: np.ndarray) -> np.ndarray:
-        return self.at(*self._widths(counts))
+        return self.at(*self.widths(counts))
 
     def gradient(self, counts: np.ndarray) -> np.ndarray:
-        by_x, by_y = self.slopes(*self._widths(counts))
-        return (by_x @ self.x + by_y @ self.y)[:-1]
+        return self.widths.by_group(*self.slopes(*self.widths(counts)))
 
     def good_counts(self, sizes: np.ndarray, family: np.ndarray) -> np.ndarray:
         """Returns the counts worth cutting a family to, while the rest is whole, from the top down.
@@ -148,8 +156,11 @@ class TpuCycles(Cost):
         Each is the widest that saves, for each channel since the last one, half of the average.
         """
         size = int(sizes[family][0])
-        x, y = self._widths(sizes)
-        dx, dy = (matrix @ np.append(family, False).astype(float) for matrix in (self.x, self.y))
+        x, y = self.widths(sizes)
+        dx, dy = (
+            matrix @ np.append(family, False).astype(float)
+            for matrix in (self.widths.x, self.widths.y)
+        )
         touched = (dx != 0) | (dy != 0)
         removed = np.arange(size)[:, None]
         ops = Ops(*(column[touched] for column in self._ops))
@@ -162,17 +173,31 @@ class TpuCycles(Cost):
                 edges.append(cut)
         return size - np.array(edges)
 
-    def _widths(self, counts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        extended = np.append(counts, 1.0)
-        return self.x @ extended, self.y @ extended
+    def dense_form(self, order: Sequence[int], fixed: np.ndarray) -> DenseForm:
+        return _Stepped(self, DenseWidths(self.widths, order, fixed))
+
+
+class _Stepped:
+    """The dense form, whose term follows the average slope of the steps."""
+
+    def __init__(self, cost: TpuCycles, widths: DenseWidths) -> None:
+        self._cost, self._widths = cost, widths
+
+    def cost(self, counts: tf.Tensor) -> tf.Tensor:
+        return tf.reduce_sum(self._cost.at(*self._widths.at(counts)))
+
+    def term(self, counts: tf.Tensor, score_sums: tf.Tensor) -> tf.Tensor:
+        by_x, by_y = self._cost.slopes(*self._widths.at(counts))
+        dx, dy = self._widths.changes(score_sums)
+        return tf.reduce_sum(by_x * dx + by_y * dy)
 
 
 def _row(product: Product, traced_batch: int, batch: int) -> tuple[float, ...]:
     inputs, outputs = full_size(product.inputs), full_size(product.outputs)
     data, output = product.activations or (product.node.inputs[0], product.node.outputs[0])
     trips = product.trips or 1
-    pixels_in = trips * data.size() / traced_batch / (outputs if product.hands_on else inputs)
+    pixels_in = trips * data.size() / traced_batch / (outputs if product.is_channelwise else inputs)
     pixels_out = trips * output.size() / traced_batch / outputs
     # XLA packs the few channels of an image together with the kernel's taps.
-    lanes = SUBLANES if inputs <= 4 and not product.hands_on else LANES
-    return product.repeats, pixels_in, pixels_out, lanes, product.hands_on, batch
+    lanes = SUBLANES if inputs <= 4 and not product.is_channelwise else LANES
+    return product.repeats, pixels_in, pixels_out, lanes, product.is_channelwise, batch

@@ -1,14 +1,13 @@
 """Picks the way to a flat graph for each kind of model."""
 
 import inspect
-import itertools
 from typing import Any
 
 import tensorflow as tf
 
 from morphtools.errors import MorphtoolsError
 from morphtools.frontend import keras_adapter, tensor_adapter, weight_roles
-from morphtools.frontend.input_shapes import batch_shape, example_shapes
+from morphtools.frontend.input_shapes import argument_specs, batch_shape, example_shapes
 from morphtools.frontend.saved_function import SavedFunction
 from morphtools.graph.flat import FlatGraph
 from morphtools.keras_compat import libraries
@@ -66,7 +65,7 @@ def _trace(model: Any, input_shape: Any, training: bool) -> FlatGraph:
         raise MorphtoolsError(f"Model {name!r} is not built. Call it on a batch first.")
     if is_keras:
         libraries.check_one_library(model)
-    specs = _specs(model, name, input_shape)
+    specs = argument_specs(model, name, input_shape)
     outputs: list[tf.Tensor] = []
 
     def forward(*inputs: Any) -> None:
@@ -98,55 +97,6 @@ def _inference_argument(model: Any) -> dict[str, bool]:
     parameters = inspect.signature(function).parameters
     needed = [name for name, each in parameters.items() if each.default is each.empty]
     return {name: False for name in ("training", "is_training") if name in needed}
-
-
-def _specs(model: Any, name: str, input_shape: Any) -> list[Any]:
-    """Returns the arguments to trace with, from `input_shape` or else from the model."""
-    specs = _declared_specs(model)
-    if input_shape is not None:
-        is_single = _is_shape(input_shape) or isinstance(input_shape, dict)
-        shapes = [input_shape] if is_single else list(input_shape)
-        specs = [_to_spec(*pair) for pair in itertools.zip_longest(shapes, specs[: len(shapes)])]
-    flat = tf.nest.flatten(specs)
-    if not flat or not all(spec.shape[1:].is_fully_defined() for spec in flat):
-        raise MorphtoolsError(
-            f"The cost of {name!r} depends on the size of its input, which it does not declare. "
-            "Pass input_shape: the shape of one example, such as (224, 224, 3), or a "
-            "tf.TensorSpec, or to the command --input_shape 224,224,3."
-        )
-    return tf.nest.map_structure(
-        lambda spec: tf.TensorSpec([spec.shape[0] or 1, *spec.shape[1:]], spec.dtype), specs
-    )
-
-
-def _is_shape(item: Any) -> bool:
-    are_sizes = isinstance(item, list | tuple) and all(isinstance(n, int | None) for n in item)
-    return are_sizes or isinstance(item, tf.TensorSpec | tf.TensorShape)
-
-
-def _to_spec(shape: Any, declared: Any = None) -> Any:
-    if isinstance(shape, dict):
-        return {key: _to_spec(value) for key, value in shape.items()}
-    if isinstance(shape, tf.TensorSpec):
-        return shape
-    if isinstance(declared, tf.TensorSpec) and declared.shape.rank:
-        return tf.TensorSpec((declared.shape[0], *shape), declared.dtype)
-    return tf.TensorSpec((None, *shape))
-
-
-def _declared_specs(model: Any) -> list[Any]:
-    signature = getattr(model, "input_signature", None) or getattr(
-        model.__call__, "input_signature", None
-    )
-    if signature:
-        return list(signature)
-    if libraries.is_tf_keras(model) and libraries.is_model(model) and model.save_spec():
-        return list(model.save_spec()[0][:1])
-    if libraries.is_layer(model):
-        shape = (model.get_build_config() or {}).get("input_shape")
-        if shape is not None and all(isinstance(size, int | None) for size in shape):
-            return [tf.TensorSpec([None, *shape[1:]])]
-    return []
 
 
 def layer_names(model: Any, prefix: str = "") -> dict[int, str]:

@@ -1,5 +1,7 @@
-"""The static shapes at which a model is analysed."""
+"""The static shapes at which a model is analysed, from its own and from `input_shape`."""
 
+import itertools
+import numbers
 import re
 from collections.abc import Sequence
 from typing import Any
@@ -9,10 +11,11 @@ import tensorflow as tf
 
 from morphtools.errors import MorphtoolsError
 from morphtools.keras_compat import libraries
+from morphtools.keras_compat.protocols import Model, Nest
 
 
-def input_specs(model: Any, input_shape: Any) -> Any:
-    """Returns static specs for a Keras model's inputs, at batch 1 unless it fixes another."""
+def input_specs(model: Model, input_shape: Any) -> Nest:
+    """Returns static specs for a layer graph's inputs, at batch 1 unless it fixes another."""
     structure = libraries.of(model).input_structure(model)
     inputs = keras.tree.flatten(structure)
     batch_size = next((each.shape[0] for each in inputs if each.shape and each.shape[0]), 1)
@@ -21,6 +24,24 @@ def input_specs(model: Any, input_shape: Any) -> Any:
         for tensor, shape in example_shapes(inputs, input_shape)
     ]
     return keras.tree.pack_sequence_as(structure, specs)
+
+
+def argument_specs(model: Any, name: str, input_shape: Any) -> list[Nest]:
+    """Returns static specs for each argument of a function, or of a model written as code."""
+    specs = _declared_specs(model)
+    if input_shape is not None:
+        shapes = _listed(input_shape)
+        specs = [_to_spec(*pair) for pair in itertools.zip_longest(shapes, specs[: len(shapes)])]
+    flat = tf.nest.flatten(specs)
+    if not flat or not all(spec.shape[1:].is_fully_defined() for spec in flat):
+        raise MorphtoolsError(
+            f"The cost of {name!r} depends on the size of its input, which it does not declare. "
+            "Pass input_shape: the shape of one example, such as (224, 224, 3), or a "
+            "tf.TensorSpec, or to the command --input_shape 224,224,3."
+        )
+    return tf.nest.map_structure(
+        lambda spec: tf.TensorSpec([spec.shape[0] or 1, *spec.shape[1:]], spec.dtype), specs
+    )
 
 
 def _op_name(name: str) -> str:
@@ -54,14 +75,54 @@ def example_shapes(inputs: Sequence[Any], input_shape: Any) -> list[tuple[Any, A
         names = [each.name.partition(":")[0] for each in inputs]
         order = names if set(names) == set(input_shape) else sorted(input_shape)
         shapes = [input_shape[key] for key in order]
-    elif isinstance(input_shape, list | tuple):
-        is_nested = any(isinstance(each, list | tuple) for each in input_shape)
-        shapes = list(input_shape) if is_nested else [input_shape]
     else:
-        shapes = []
+        shapes = _listed(input_shape)
     if len(shapes) != len(inputs):
         raise MorphtoolsError(
             f"Expected one shape for each of the model's {len(inputs)} inputs, "
             f"found input_shape={input_shape!r}."
         )
-    return list(zip(inputs, shapes, strict=True))
+    return [(each, _to_spec(shape).shape[1:]) for each, shape in zip(inputs, shapes, strict=True)]
+
+
+def _listed(input_shape: Any) -> list[Any]:
+    """Returns one entry of `input_shape` for each input."""
+    if isinstance(input_shape, tf.TensorSpec | tf.TensorShape | dict):
+        return [input_shape]
+    if not isinstance(input_shape, list | tuple):
+        return []
+    are_sizes = all(isinstance(size, numbers.Integral | None) for size in input_shape)
+    return [input_shape] if are_sizes else list(input_shape)
+
+
+def _to_spec(shape: Any, declared: Any = None) -> Nest:
+    """Turns the shape of one example into a spec. A spec has its batch axis already."""
+    if isinstance(shape, dict):
+        known = declared if isinstance(declared, dict) else {}
+        return {key: _to_spec(value, known.get(key)) for key, value in shape.items()}
+    if isinstance(shape, tf.TensorSpec):
+        return shape
+    try:
+        sizes = tf.TensorShape(shape).as_list()
+    except (TypeError, ValueError) as error:
+        raise MorphtoolsError(
+            f"input_shape must hold sizes, such as (224, 224, 3), found {shape!r}."
+        ) from error
+    if isinstance(declared, tf.TensorSpec) and declared.shape.rank:
+        return tf.TensorSpec((declared.shape[0], *sizes), declared.dtype)
+    return tf.TensorSpec((None, *sizes))
+
+
+def _declared_specs(model: Any) -> list[Nest]:
+    signature = getattr(model, "input_signature", None) or getattr(
+        model.__call__, "input_signature", None
+    )
+    if signature:
+        return list(signature)
+    if libraries.is_tf_keras(model) and libraries.is_model(model) and model.save_spec():
+        return list(model.save_spec()[0][:1])
+    if libraries.is_layer(model):
+        shape = (model.get_build_config() or {}).get("input_shape")
+        if shape is not None and all(isinstance(size, int | None) for size in shape):
+            return [tf.TensorSpec([None, *shape[1:]])]
+    return []

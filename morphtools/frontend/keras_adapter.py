@@ -12,19 +12,19 @@ import tensorflow as tf
 from morphtools._util import tf_internals
 from morphtools.errors import MorphtoolsError
 from morphtools.frontend import weight_roles
+from morphtools.frontend.calls import Call, mark_adjustable, pins_for_shapes
 from morphtools.frontend.input_shapes import input_specs
 from morphtools.graph.flat import FlatGraph, Pin, Value
 from morphtools.graph.flattener import Flattener
 from morphtools.keras_compat import layer_kinds, libraries, operations, replay
-from morphtools.keras_compat.operations import Call
-from morphtools.surgery import obstacles
+from morphtools.keras_compat.protocols import Layer, Model
 
 
 @dataclasses.dataclass(frozen=True)
 class KerasGraph(FlatGraph):
     """A flat graph, with what surgery needs to find its way back to the layers."""
 
-    model: Any
+    model: Model
     input_specs: Any
     calls: Sequence[Call]
     # By the id of the layer, a call of each layer that can be rebuilt at another width.
@@ -46,7 +46,7 @@ class KerasGraph(FlatGraph):
         return readers
 
 
-def trace(model: Any, input_shape: Any = None, training: bool = False) -> KerasGraph:
+def trace(model: Model, input_shape: Any = None, training: bool = False) -> KerasGraph:
     """Returns the flat graph of the model's inference pass.
 
     Args:
@@ -74,17 +74,19 @@ def trace(model: Any, input_shape: Any = None, training: bool = False) -> KerasG
     return _assemble(model, specs, recording)
 
 
-def check_model(model: Any) -> None:
+def check_model(model: Model) -> None:
     """Raises unless `model` is a built Keras model that is a graph of layers."""
     if not libraries.is_layer_graph(model):
-        obstacles.check(model)
+        raise MorphtoolsError(
+            f"Model {model.name!r} is not built. Start it with keras.Input, or call model.build."
+        )
     libraries.check_one_library(model)
 
 
 class _Recording:
     """One trace of a model, with the tensors of each call of a layer or of a nested model."""
 
-    def __init__(self, model: Any, specs: Any, training: bool, autograph: bool) -> None:
+    def __init__(self, model: Model, specs: Any, training: bool, autograph: bool) -> None:
         self.calls: list[tuple[Any, str, list[tf.Tensor], list[tf.Tensor], list[Any]]] = []
         self.first_ops: list[int] = []
         self.nested: dict[int, list[list[tf.Tensor]]] = collections.defaultdict(list)
@@ -107,7 +109,7 @@ class _Recording:
                 keras.tree.map_structure(lambda s: placeholder(s.dtype, s.shape, s.name), specs)
             )
 
-    def _visit(self, layer: Any, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def _visit(self, layer: Layer, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         self.first_ops.append(tf.compat.v1.get_default_graph().version)
         outputs = replay.invoke(layer, name, args, kwargs)
         constants = []
@@ -118,11 +120,11 @@ class _Recording:
         self.calls.append((layer, name, _tensors((args, kwargs)), _tensors(outputs), constants))
         return outputs
 
-    def _visit_nested(self, model: Any, inputs: Any) -> None:
+    def _visit_nested(self, model: Model, inputs: Any) -> None:
         self.nested[id(model)].append(_tensors(inputs))
 
 
-def _assemble(model: Any, specs: Any, recording: _Recording) -> KerasGraph:
+def _assemble(model: Model, specs: Any, recording: _Recording) -> KerasGraph:
     positions = {id(op): position for position, op in enumerate(recording.graph.get_operations())}
 
     def layer_of(op: tf.Operation, caller: str | None) -> str:
@@ -140,7 +142,7 @@ def _assemble(model: Any, specs: Any, recording: _Recording) -> KerasGraph:
     pins = [
         Pin("tied to the model's input", flattener.values(recording.inputs)),
         Pin("part of the model's output", outputs),
-        *operations.pins_for_shapes(calls),
+        *pins_for_shapes(calls),
     ]
     resizable, heads = {}, {}
     # One config serves all calls of a nested model, and of a layer that is given sizes.
@@ -153,7 +155,7 @@ def _assemble(model: Any, specs: Any, recording: _Recording) -> KerasGraph:
             pins.append(Pin(reason, call.inputs + call.outputs, weights))
             continue
         resizable[id(layer)] = call
-        operations.mark_adjustable(call)
+        mark_adjustable(call)
         if layer_kinds.kind(layer) == "Reshape" or operations.name(layer) in operations.SIZED:
             uses.setdefault(id(layer), []).append(call.inputs[:1] + call.outputs)
         elif layer_kinds.kind(layer) == layer_kinds.ATTENTION:

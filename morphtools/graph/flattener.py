@@ -7,7 +7,7 @@ import tensorflow as tf
 
 from morphtools import tpu_util
 from morphtools._util import tf_internals, variable_handles
-from morphtools.graph import loops, size_guard, static_shapes
+from morphtools.graph import gate_marker, loops, size_guard, static_shapes
 from morphtools.graph.flat import (
     FUSED_NORM_OPS,
     PRODUCT_OPS,
@@ -20,7 +20,6 @@ from morphtools.graph.flat import (
     all_nodes,
     weight_behind,
 )
-from morphtools.keras_compat import gates
 
 # Each output of these is the first input, so they need no node.
 _ALIASES = frozenset({"Enter", "Identity", "RefEnter", "RefSwitch", "Switch"})
@@ -138,7 +137,7 @@ class Flattener:
                 return "Alias", [outer]
         if kind in _FEEDS and op.outputs[0].dtype != tf.resource:
             return "Input", ()
-        if kind == "IdentityN" and gates.is_marker(op):
+        if kind == "IdentityN" and gate_marker.is_marker(op):
             # How the mask is drawn has no bearing on its channels, which are the logits'.
             return "Gate", op.inputs[1:2]
         if kind == "Merge" and op.inputs[-1].op.type == "NextIteration":

@@ -23,8 +23,8 @@ class Sizing:
         self._ops += self._measure(op, 0)[0]
         if self._ops > size_limits.GRAPH_OPS:
             raise MorphtoolsError(
-                f"With its calls inlined, the model has more than {size_limits.GRAPH_OPS:,} ops, which "
-                "is the limit. Analyse its parts one by one."
+                f"With its calls inlined, the model has more than {size_limits.GRAPH_OPS:,} ops, "
+                "which is the limit. Analyse its parts one by one."
             )
 
     def _measure(self, op: tf.Operation, above: int) -> tuple[int, int]:

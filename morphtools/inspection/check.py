@@ -4,9 +4,10 @@ import os
 import pathlib
 from typing import Any
 
+from morphtools._util import files
 from morphtools.cloud import compiler
 from morphtools.cloud.model_step import compile_model
-from morphtools.costs.chips import chip_name
+from morphtools.costs.hardware import chip_name
 from morphtools.errors import MorphtoolsError, check_count, suggestion
 from morphtools.frontend import dispatch
 from morphtools.inspection import accelerator_check, prunable_check, tpu_check
@@ -55,7 +56,7 @@ def check(
         raise MorphtoolsError(
             f"Unknown target {name!r}. {suggestion(name, _BUILT_IN)} Or name a YAML file."
         )
-    described = accelerator_check.read_target(name if "://" in name else path)
+    described = accelerator_check.read_target(name if files.is_remote(name) else path)
     return accelerator_check.report(dispatch.flatten(model, input_shape), described)
 
 

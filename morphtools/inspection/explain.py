@@ -15,7 +15,7 @@ from morphtools.errors import abridge, look_up
 from morphtools.frontend import dispatch
 from morphtools.graph.flat import Node
 from morphtools.options import parse_options
-from morphtools.selection.analysis import Analysis
+from morphtools.selection.analysis import Analysis, by_weights
 
 
 class Op(NamedTuple):
@@ -67,7 +67,7 @@ def explain(
     """
     parsed = parse_options(options, score, cost)
     graph = dispatch.flatten(model, input_shape)
-    explainer = _Explainer(Analysis(graph, score, cost, options=parsed, may_be_empty=True))
+    explainer = _Explainer(by_weights(graph, score, cost, options=parsed, may_be_empty=True))
     return explainer.frozen(layer) if other is None else explainer.tied(layer, other)
 
 

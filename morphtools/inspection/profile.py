@@ -8,8 +8,7 @@ from typing import Any
 from rich.table import Table
 
 from morphtools._util import tables
-from morphtools.channels.propagation import map_channels
-from morphtools.costs.product_search import find_products
+from morphtools.costs.network import Network
 from morphtools.costs.products import Product
 from morphtools.costs.registry import COSTS
 from morphtools.frontend import dispatch
@@ -145,13 +144,12 @@ def profile(
         batch_size: The batch to estimate it for.
     """
     options = Options(hardware=hardware, inference_batch=batch_size)
-    graph = dispatch.flatten(model, input_shape)
-    channels = map_channels(graph)
-    products, uncounted = find_products(graph, channels)
-    latency = COSTS["latency"].make(graph, channels, products, options)
+    network = Network.of(dispatch.flatten(model, input_shape))
+    graph, products, uncounted = network.graph, network.products, network.uncounted
+    latency = COSTS["latency"].make(network, options)
     times: dict[str, float] = collections.defaultdict(float)
-    for charge, time in zip(latency.charges, latency.each(channels.sizes), strict=True):
-        times[charge.node.layer] += float(time)
+    for node, time in zip(latency.nodes, latency.each(network.channels.sizes), strict=True):
+        times[node.layer] += float(time)
     by_layer: dict[str, list[Product]] = collections.defaultdict(list)
     for product in products:
         by_layer[product.node.layer].append(product)

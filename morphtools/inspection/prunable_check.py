@@ -8,7 +8,8 @@ from morphtools.graph.flat import FlatGraph
 from morphtools.inspection.problems import ERROR, WARNING, Problem, Report
 from morphtools.options import Options
 from morphtools.selection.allowed_widths import Widths
-from morphtools.selection.analysis import Analysis
+from morphtools.selection.analysis import by_weights
+from morphtools.selection.target import Target
 from morphtools.surgery import obstacles
 
 # By a part of the reason for a freeze, what to do about it.
@@ -25,17 +26,17 @@ def report(model: Any, graph: FlatGraph, score: str, cost: str, options: Options
     """Checks the model under one score and one cost."""
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # What is uncounted goes into the report.
-        analysis = Analysis(graph, score, cost, options=options, may_be_empty=True)
-    problems = []
+        analysis = by_weights(graph, score, cost, options=options, may_be_empty=True)
+    coverage, problems = analysis.ranking.coverage, []
     if reason := obstacles.obstacle(model):
         remedy = "Use the structure file to build the narrower model yourself."
         problems.append(Problem(WARNING, "", reason, remedy))
     if not analysis.prunable:
         cause = analysis.why_nothing_is_prunable().partition("\n")[0]
-        remedy = "Free the channels of some layer." if analysis.scoring.sources else ""
-        cause = cause.removesuffix(f" {analysis.scoring.remedy}")
-        problems.append(Problem(ERROR, "", cause, remedy or analysis.scoring.remedy))
-    for layer in analysis.uncounted:
+        remedy = "Free the channels of some layer." if coverage.groups else ""
+        cause = cause.removesuffix(f" {coverage.remedy}")
+        problems.append(Problem(ERROR, "", cause, remedy or coverage.remedy))
+    for layer in analysis.network.uncounted:
         cause = "Its cost cannot be counted, so a budget does not cover it."
         problems.append(Problem(WARNING, layer, cause, "Give its loops and sizes fixed lengths."))
     for frozen in analysis.frozen:
@@ -43,14 +44,14 @@ def report(model: Any, graph: FlatGraph, score: str, cost: str, options: Options
             continue  # As it should be.
         remedy = next((text for part, text in _REMEDIES.items() if part in frozen.reason), "")
         if "to score them by" in frozen.reason:
-            remedy = analysis.scoring.remedy
+            remedy = coverage.remedy
         cause = (
             f"Its channels are {frozen.reason}, with {frozen.cost_share:.1%} of the cost at stake."
         )
         remedy = remedy or "Take that op off the channel axis, or accept this width."
         problems += [Problem(WARNING, layer, cause, remedy) for layer in frozen.layers]
 
-    lowest = analysis.cost(Widths(analysis, analysis.scores(), 1, 1).floors)
+    lowest = analysis.cost(Widths(analysis, Target(), ()).floors)
     note = (
         f"The lowest cost that can be reached is {amount(lowest)} {analysis.unit}, "
         f"{lowest / (analysis.full_cost or 1):.2%} of {amount(analysis.full_cost)}."

@@ -8,8 +8,7 @@ import tensorflow as tf
 
 from morphtools._util import tf_internals
 from morphtools.channels.channel_map import full_size
-from morphtools.channels.propagation import map_channels
-from morphtools.costs.product_search import find_products
+from morphtools.costs.network import Network
 from morphtools.costs.products import makers
 from morphtools.costs.tpu_cycles import LANES, SUBLANES
 from morphtools.graph.flat import CONTRACTION_OPS, FlatGraph
@@ -132,11 +131,12 @@ def _tiles(graph: FlatGraph, batch_size: int | None) -> Iterator[Problem]:
     if batch_size is not None and _used(batch_size, SUBLANES) < 0.5:
         cause = f"A batch of {batch_size} fills {_used(batch_size, SUBLANES):.0%} of its tiles."
         yield Problem(WARNING, "", cause, f"Give each core a multiple of {SUBLANES} examples.")
-    channels = map_channels(graph)
+    network = Network.of(graph)
+    channels = network.channels
     outputs = {
         g for v in graph.ends[1] for a in channels.values.get(v, {}).values() for g in a.groups
     }
-    for product in {p.node.layer: p for p in makers(find_products(graph, channels)[0])}.values():
+    for product in {p.node.layer: p for p in makers(network.products)}.values():
         width = full_size(product.outputs)
         if product.node.type in CONTRACTION_OPS:
             width *= product.taps

@@ -9,7 +9,7 @@ from typing import Any
 import h5py
 
 from morphtools._util import size_limits
-from morphtools.errors import MorphtoolsError
+from morphtools.errors import MorphtoolsError, first_line
 
 _WEIGHTS_ONLY = (
     "holds only weights, and not the model that they belong to. Build the model, load the weights "
@@ -67,13 +67,6 @@ def damaged(shown: str, error: BaseException) -> MorphtoolsError:
 def weights_only(shown: str) -> MorphtoolsError:
     """Returns the error for a file of weights."""
     return MorphtoolsError(f"{shown} {_WEIGHTS_ONLY}")
-
-
-def first_line(error: BaseException) -> str:
-    """Returns the cause, which Keras puts innermost, and to which it appends whole configs."""
-    while error.__context__ is not None and isinstance(error, TypeError):
-        error = error.__context__
-    return str(error).strip().partition("\n")[0][:300] or type(error).__name__
 
 
 def _folder(path: pathlib.Path, shown: str) -> Found:

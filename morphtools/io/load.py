@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import importlib
 import json
 import os
 import pathlib
@@ -16,9 +15,11 @@ from typing import Any
 import h5py
 import tensorflow as tf
 
-from morphtools.errors import MorphtoolsError, abridge
+from morphtools._util import files
+from morphtools.errors import MorphtoolsError, abridge, first_line
 from morphtools.frontend.saved_function import SavedFunction
 from morphtools.io import formats, larq_layers, unsafe_configs
+from morphtools.keras_compat import libraries
 
 _UNKNOWN = re.compile(r"(?:Could not locate|Could not deserialize|Unknown) [\w ]+:? '([^']+)'")
 
@@ -71,7 +72,7 @@ def _local(path: str) -> Iterator[pathlib.Path]:
             raise formats.weights_only(path)
         raise MorphtoolsError(f"There is no model at {path}.")
     path = path.removesuffix("saved_model.pb") or "."
-    if "://" not in path:
+    if not files.is_remote(path):
         yield pathlib.Path(path)
         return
     with tempfile.TemporaryDirectory() as folder:
@@ -92,11 +93,8 @@ def _fetch(source: str, target: pathlib.Path) -> None:
 def _load_keras(
     path: pathlib.Path, shown: str, found: formats.Found, given: dict[str, Any], trust: bool
 ) -> Any:
-    prefix = "tf_keras" if found.is_tf_keras else "keras"
-    internals = importlib.import_module(f"morphtools.keras_compat.{prefix}_internals")
-    importlib.import_module(
-        "morphtools.keras_compat." + ("tf_keras_gate" if found.is_tf_keras else "gates")
-    )
+    internals = libraries.internals(found.is_tf_keras)
+    libraries.gate_class(found.is_tf_keras)
     library = internals.LIBRARY
     # A SavedModel holds what Larq's layers compute, and so needs no stand-ins.
     spares = {} if found.kind == "legacy" else larq_layers.stand_ins(library)
@@ -149,7 +147,7 @@ def _compiled_if_possible(read: Callable[[bool], Any], shown: str) -> Any:
         return read(True)
     except (AttributeError, KeyError, TypeError, ValueError) as error:
         model = read(False)
-        _warn_uncompiled(shown, formats.first_line(error))
+        _warn_uncompiled(shown, first_line(error))
         return model
 
 

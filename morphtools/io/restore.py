@@ -8,7 +8,7 @@ from typing import Any
 import tensorflow as tf
 
 from morphtools._util import json_state, tf_internals
-from morphtools.errors import MorphtoolsError
+from morphtools.errors import MorphtoolsError, first_line
 from morphtools.keras_compat import libraries
 
 
@@ -36,7 +36,7 @@ def restore(checkpoint: tf.train.Checkpoint, path: str | os.PathLike[str]) -> No
             if dtype != tf.variant:
                 reader.get_tensor(key)
     except (tf.errors.OpError, IndexError, RuntimeError, ValueError) as error:
-        cause = str(error).strip().partition("\n")[0]
+        cause = first_line(error)
         raise MorphtoolsError(f"Cannot read a tf.train.Checkpoint at {path}: {cause}") from error
     if problems:
         raise json_state.mismatch(f"The checkpoint {path}", problems)

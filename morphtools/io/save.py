@@ -1,15 +1,15 @@
 """Writes a Keras model, whole or not at all."""
 
 import os
-from typing import Any
 
 from morphtools._util import files
-from morphtools.errors import MorphtoolsError
+from morphtools.errors import MorphtoolsError, first_line
+from morphtools.keras_compat.protocols import Model
 
 SUFFIXES = (".keras", ".h5")
 
 
-def save(model: Any, path: files.Location) -> None:
+def save(model: Model, path: files.Location) -> None:
     """Writes a model of either library in the format that the path's suffix names."""
     suffix = os.path.splitext(path)[1]
     with files.replacing(path) as draft:
@@ -19,5 +19,5 @@ def save(model: Any, path: files.Location) -> None:
             other = next(each for each in SUFFIXES if each != suffix)
             raise MorphtoolsError(
                 f"Keras cannot write this model as {suffix}. Try {other}. It says: "
-                f"{str(error).strip().splitlines()[0][:300]}"
+                f"{first_line(error)}"
             ) from error

@@ -5,24 +5,16 @@ graph, by which the analysis finds it in any kind of model.
 """
 
 import dataclasses
-import re
 from typing import Any
 
 import keras
 import tensorflow as tf
 
 from morphtools.errors import MorphtoolsError, check_amount
+from morphtools.graph import gate_marker
 
 DEFAULT_LOGIT = 2.5
 DEFAULT_TEMPERATURE = 0.5
-
-_MARKER = "LogisticSigmoidGating"
-_MARKER_NAME = re.compile(rf"(^|/){_MARKER}(_\d+)?$")
-
-
-def is_marker(op: tf.Operation) -> bool:
-    """Returns whether an IdentityN op is a gate's. Its inputs: final mask, logits, drawn mask."""
-    return len(op.inputs) == 3 and _MARKER_NAME.search(op.name) is not None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -55,7 +47,7 @@ def inference_mask(logits: tf.Tensor, soft: bool = True) -> tf.Tensor:
 
 def apply_masks(x: tf.Tensor, logits: tf.Tensor, masks: Masks, axis: int) -> tf.Tensor:
     """Multiplies `x` by the final mask along `axis`, and leaves the marker."""
-    mask = tf.identity_n([masks.final, logits, masks.drawn], name=_MARKER)[0]
+    mask = tf.identity_n([masks.final, logits, masks.drawn], name=gate_marker.NAME)[0]
     trailing = (-1 - axis) % len(x.shape)
     if trailing:
         mask = tf.reshape(mask, [-1] + [1] * trailing)

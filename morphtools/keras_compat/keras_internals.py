@@ -3,7 +3,7 @@
 import collections
 import contextlib
 import copy
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import keras
@@ -11,6 +11,16 @@ import tensorflow as tf
 from keras import layers
 from keras.src.applications import convnext, inception_resnet_v2
 from keras.src.models.functional import Functional, functional_like_constructor
+
+from morphtools.keras_compat.protocols import (
+    Layer,
+    LayerCaller,
+    Model,
+    Nest,
+    Optimizer,
+    Variable,
+    WeightPairs,
+)
 
 LIBRARY = keras
 TITLE = "Keras 3"
@@ -25,17 +35,15 @@ CALL_RECORDS = ("_inbound_nodes", "_outbound_nodes", "_losses")
 
 _PLAIN_LAYERS = (layers.Activation, layers.BatchNormalization, layers.Conv2D, layers.ReLU)
 
-LayerCaller = Callable[..., Any]
 
-
-def layer_graph(layer: Any) -> keras.Model | None:
+def layer_graph(layer: Any) -> Model | None:
     """Returns the graph of layers that `layer` runs, or None if it runs Python code of its own."""
     if type(layer).call is keras.Sequential.call:
         return layer._functional
     return layer if type(layer).call is Functional.call else None
 
 
-def replay(model: keras.Model, inputs: Any, call: LayerCaller) -> Any:
+def replay(model: Model, inputs: Nest, call: LayerCaller) -> Any:
     """Runs a model's graph, with `call(layer, *args, **kwargs)` standing in for each layer."""
     graph = layer_graph(model)
     assert graph is not None
@@ -43,7 +51,7 @@ def replay(model: keras.Model, inputs: Any, call: LayerCaller) -> Any:
     return outputs[0] if isinstance(outputs, list | tuple) and len(outputs) == 1 else outputs
 
 
-def _run(graph: keras.Model, inputs: Any, call: LayerCaller) -> Any:
+def _run(graph: Model, inputs: Nest, call: LayerCaller) -> Any:
     """Does what Keras does to run a graph, but lets go of each tensor after its last use."""
     by_depth = graph._nodes_by_depth
     nodes = [
@@ -71,7 +79,7 @@ def _run(graph: keras.Model, inputs: Any, call: LayerCaller) -> Any:
     )
 
 
-def invoke(layer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+def invoke(layer: Layer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """Calls a layer. The commonest ones skip what Keras does for masks, casts and the like."""
     x: Any = args[0] if len(args) == 1 else None
     if (
@@ -91,7 +99,7 @@ def invoke(layer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     return layer.call(x, **kwargs)
 
 
-def input_structure(model: keras.Model) -> Any:
+def input_structure(model: Model) -> Any:
     """Returns the model's symbolic inputs, nested as its callers pass them."""
     graph = layer_graph(model)
     assert graph is not None
@@ -110,24 +118,24 @@ def input_like(original: keras.KerasTensor, shape: Sequence[int | None]) -> kera
     )
 
 
-def rewire(model: keras.Model, inputs: Any, call: LayerCaller) -> keras.Model:
+def rewire(model: Model, inputs: Nest, call: LayerCaller) -> Model:
     """Builds a functional model like `model` from new symbolic inputs, as `replay` runs it."""
     outputs = _run(model, inputs, call)
-    kind = type(model) if functional_like_constructor(type(model)) else keras.Model
+    kind: Any = type(model) if functional_like_constructor(type(model)) else keras.Model
     return kind(inputs, outputs, name=model.name)
 
 
-def copy_policy(source: keras.Model, target: keras.Model) -> None:
+def copy_policy(source: Model, target: Model) -> None:
     """Gives a model another's dtype policy, and leaves those of its layers."""
-    target._dtype_policy = source.dtype_policy
+    vars(target)["_dtype_policy"] = source.dtype_policy
 
 
-def flatten_layers(layer: keras.Layer, recursive: bool) -> list[keras.Layer]:
+def flatten_layers(layer: Layer, recursive: bool) -> list[Layer]:
     """Returns `layer` and the layers inside it, each after its parent."""
     return layer._flatten_layers(recursive=recursive)
 
 
-def copy_variable(weight: keras.Variable) -> keras.Variable:
+def copy_variable(weight: Variable) -> Variable:
     """Returns a new weight with the same value and settings."""
     twin = keras.Variable(
         weight.numpy(),
@@ -142,7 +150,7 @@ def copy_variable(weight: keras.Variable) -> keras.Variable:
     return twin
 
 
-def fill_copy(layer: keras.Layer, attributes: dict[str, Any], memo: dict[int, Any]) -> None:
+def fill_copy(layer: Layer, attributes: dict[str, Any], memo: dict[int, Any]) -> None:
     """Gives an empty layer deep copies of a built layer's attributes."""
     # The original's tracker is locked, and knows its weights and layers by their addresses.
     layer._initialize_tracker()
@@ -160,23 +168,34 @@ def stateless() -> contextlib.AbstractContextManager[Any]:
     return keras.StatelessScope()
 
 
-def compile_arguments(model: keras.Model) -> dict[str, Any] | None:
+def unwrapped(weight: Variable) -> tf.Variable:
+    """Returns the TensorFlow variable inside a weight."""
+    return weight.value if isinstance(weight, keras.Variable) else weight
+
+
+def compile_arguments(model: Model) -> dict[str, Any] | None:
     """Returns the very objects that were passed to `model.compile`, if it was called."""
     return dict(model._compile_config.config) if model.compiled else None
 
 
-def compute_loss(model: keras.Model, *data: Any, training: bool) -> tf.Tensor:
+def compute_loss(model: Model, *data: Any, training: bool) -> tf.Tensor:
     """Returns the loss of `x, y, predictions, sample_weight`."""
     return model._compute_loss(*data, training=training)
 
 
-def loss_on_host(model: keras.Model, *data: Any) -> tf.Tensor:
+def loss_on_host(
+    model: Model, x: Nest, y: Nest, predictions: Nest, sample_weight: Nest
+) -> tf.Tensor:
     """Returns the same loss in inference, outside any replica."""
-    return compute_loss(model, *data, training=False)
+    return compute_loss(model, x, y, predictions, sample_weight, training=False)
 
 
 def minimize(
-    optimizer: keras.Optimizer, loss: tf.Tensor, weights: Any, tape: Any, watched: Any = ()
+    optimizer: Optimizer,
+    loss: tf.Tensor,
+    weights: Sequence[Variable],
+    tape: tf.GradientTape,
+    watched: Sequence[tf.Variable] = (),
 ) -> list[tf.Tensor | None]:
     """Takes one step, with the optimizer's loss scaling, and returns the gradients of `watched`."""
     with tape:
@@ -187,12 +206,12 @@ def minimize(
     return [None if each is None else tf.cast(each, tf.float32) / scale for each in others]
 
 
-def build_training_state(model: keras.Model, batch: Any) -> None:
+def build_training_state(model: Model, batch: Any) -> None:
     """Creates the variables of a compiled model's metrics and optimizer, as `fit` does."""
     model._symbolic_build(data_batch=batch)
 
 
-def forget_losses(model: keras.Model) -> None:
+def forget_losses(model: Model) -> None:
     """Drops the `add_loss` tensors of the last call, as the start of each call does."""
     model._clear_losses()
 
@@ -208,7 +227,7 @@ class _ExtraLosses:
         return [*self.own_losses(), *(extra() for extra in self.extras.values())]
 
 
-def set_extra_loss(model: keras.Model, key: object, loss: Callable[[], tf.Tensor] | None) -> None:
+def set_extra_loss(model: Model, key: object, loss: Callable[[], tf.Tensor] | None) -> None:
     """Makes `loss()` one of `model.losses`, or with None takes it out again.
 
     Keras 3's `add_loss` takes no callable, and a weight's regularizer falls silent once that
@@ -227,7 +246,7 @@ def set_extra_loss(model: keras.Model, key: object, loss: Callable[[], tf.Tensor
     model.train_function = model.test_function = None
 
 
-def fresh_optimizer(optimizer: Any, twins: Iterable[tuple[Any, Any]] = ()) -> keras.Optimizer:
+def fresh_optimizer(optimizer: Optimizer, twins: WeightPairs = ()) -> Optimizer:
     """Returns a new optimizer with the same settings and no state, for the weights' new twins."""
     if isinstance(optimizer, keras.optimizers.LossScaleOptimizer):
         return keras.optimizers.LossScaleOptimizer(
@@ -249,33 +268,33 @@ def fresh_optimizer(optimizer: Any, twins: Iterable[tuple[Any, Any]] = ()) -> ke
     return fresh
 
 
-def build_optimizer(optimizer: keras.Optimizer, weights: Sequence[Any]) -> None:
+def build_optimizer(optimizer: Optimizer, weights: Sequence[Variable]) -> None:
     """Creates an optimizer's state for these weights."""
     optimizer.build(weights)
 
 
-def optimized_weights(optimizer: keras.Optimizer, model: keras.Model) -> list[Any]:
+def optimized_weights(optimizer: Optimizer, model: Model) -> list[Variable]:
     """Returns the weights that an optimizer was built for, in its own order."""
     return list(getattr(optimizer, "inner_optimizer", optimizer)._trainable_variables)
 
 
-def optimizer_variables(optimizer: keras.Optimizer) -> list[Any]:
+def optimizer_variables(optimizer: Optimizer) -> list[Variable]:
     """Returns all of an optimizer's state."""
     return list(optimizer.variables)
 
 
-def copy_python_state(source: keras.Optimizer, target: keras.Optimizer) -> None:
+def copy_python_state(source: Optimizer, target: Optimizer) -> None:
     """Copies what an optimizer keeps outside its variables, which in Keras 3 is nothing."""
 
 
-def stand_in(value: Any, name: str, weight: keras.Variable) -> keras.Variable:
+def stand_in(value: Any, name: str, weight: Variable) -> Variable:
     """Returns a weight to build an optimizer on. Some optimizers choose by the `weight`'s path."""
     variable = keras.Variable(value, name=name)
     variable._path = f"{name}/{weight.path}"
     return variable
 
 
-def set_call_hook(model: keras.Layer, key: object, hook: Callable[[], None] | None) -> None:
+def set_call_hook(model: Layer, key: object, hook: Callable[[], None] | None) -> None:
     """Makes each outermost call of a model of either library start with `hook()`, or no longer."""
     hooks = model._clear_losses
     if not isinstance(hooks, _CallHooks):

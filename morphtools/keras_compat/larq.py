@@ -5,6 +5,8 @@ A config is all that survives saving, so Larq itself is never needed.
 
 from typing import Any
 
+from morphtools.keras_compat.protocols import Layer, Variable
+
 # Each layer, and the stock layer that it quantizes.
 LAYERS = {
     f"Quant{name}": name
@@ -43,7 +45,7 @@ def quantizer_name(entry: Any) -> str | None:
     return next((name for name in QUANTIZERS if name.lower() == plain), None)
 
 
-def config_of(layer: Any) -> dict[str, Any] | None:
+def config_of(layer: Layer) -> dict[str, Any] | None:
     """Returns the config of one of Larq's layers, live or reloaded, and None for any other."""
     if type(layer).__name__ not in LAYERS:
         return None
@@ -54,7 +56,7 @@ def config_of(layer: Any) -> dict[str, Any] | None:
     return config if any(key.endswith("_quantizer") for key in config) else None
 
 
-def bits(layer: Any, weight: Any) -> tuple[int | None, int | None]:
+def bits(layer: Layer, weight: Variable) -> tuple[int | None, int | None]:
     """Returns the bits of a layer's kernel, and of the layer's input, where they are quantized."""
     if (config := config_of(layer)) is None:
         return None, None

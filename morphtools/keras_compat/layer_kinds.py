@@ -6,6 +6,7 @@ Layers go by the names of their classes, which are the same in Keras 3 and in tf
 from typing import Any
 
 from morphtools.keras_compat import larq, libraries, operations
+from morphtools.keras_compat.protocols import Layer, Variable
 
 ATTENTION = "MultiHeadAttention"
 BATCH_NORMS = ("BatchNormalization", "SyncBatchNormalization")
@@ -51,7 +52,7 @@ _FOLLOWERS = frozenset(
 _NORMALIZING = ("GroupNormalization", "LayerNormalization", "RMSNormalization", "UnitNormalization")
 
 
-def kind(layer: Any) -> str:
+def kind(layer: Layer) -> str:
     """Returns the name of a stock layer's class, and "" for any other, even a subclass of one.
 
     A layer of Larq's goes by the name of the stock one that it quantizes.
@@ -61,34 +62,34 @@ def kind(layer: Any) -> str:
     return type(layer).__name__ if type(layer).__module__.startswith(_STOCK_PACKAGES) else ""
 
 
-def is_quantized(layer: Any) -> bool:
+def is_quantized(layer: Layer) -> bool:
     """Returns whether a layer is one of Larq's, live or reloaded."""
     return larq.config_of(layer) is not None
 
 
-def is_batch_norm(layer: Any) -> bool:
+def is_batch_norm(layer: Layer) -> bool:
     """Returns whether a layer is a batch norm, or of a subclass of one."""
     return any(each.__name__ in BATCH_NORMS for each in type(layer).__mro__)
 
 
-def width_key(layer: Any) -> str | None:
+def width_key(layer: Layer) -> str | None:
     """Returns the config key that holds the size of the layer's output, if there is one."""
     return _WIDTH_KEYS.get(kind(layer))
 
 
-def has_kernel(layer: Any) -> bool:
+def has_kernel(layer: Layer) -> bool:
     """Returns whether this is a stock dense layer, or a convolution that mixes channels."""
     return width_key(layer) in ("filters", "units")
 
 
-def activation(layer: Any) -> str | None:
+def activation(layer: Layer) -> str | None:
     """Returns the name of the layer's activation, if it has a stock one."""
     function = getattr(layer, "activation", None)
     is_stock = getattr(function, "__module__", "").startswith(("keras.", "tf_keras."))
     return getattr(function, "__name__", None) if is_stock else None
 
 
-def channel_axis(layer: Any, rank: int) -> int | None:
+def channel_axis(layer: Layer, rank: int) -> int | None:
     """Returns the channel axis of a batch norm, convolution or dense layer, if it has just one."""
     is_first = getattr(layer, "data_format", None) == "channels_first"
     axes = getattr(layer, "axis", 1 if is_first else -1)
@@ -96,19 +97,19 @@ def channel_axis(layer: Any, rank: int) -> int | None:
     return axes[0] % rank if len(axes) == 1 else None
 
 
-def output_kernel(layer: Any) -> tuple[Any, int]:
+def output_kernel(layer: Layer) -> tuple[Any, int]:
     """Returns the kernel of a convolution or dense layer that has its outputs, and their axis."""
     kernel = layer.pointwise_kernel if hasattr(layer, "pointwise_kernel") else layer.kernel
     return kernel, -2 if "Transpose" in type(layer).__name__ else -1
 
 
-def attention_kernels(layer: Any) -> list[Any]:
+def attention_kernels(layer: Layer) -> list[Any]:
     """Returns an attention layer's kernels: the query's first, and the output's last."""
     parts = [each for each in libraries.sublayers(layer) if kind(each) == "EinsumDense"]
     return [part.kernel for part in sorted(parts, key=lambda part: "output" in part.name)]
 
 
-def obstacle(layer: Any) -> str | None:
+def obstacle(layer: Layer) -> str | None:
     """Says why a layer must keep its widths, if it must."""
     if operations.name(layer):
         return operations.obstacle(layer)
@@ -127,7 +128,7 @@ def obstacle(layer: Any) -> str | None:
     return None
 
 
-def role(layer: Any, weight: Any) -> str:
+def role(layer: Layer, weight: Variable) -> str:
     """Returns "gamma" or "beta" for those weights of a batch norm, and otherwise ""."""
     if is_batch_norm(layer):
         return "gamma" if weight is layer.gamma else "beta" if weight is layer.beta else ""

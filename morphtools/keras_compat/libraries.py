@@ -1,77 +1,90 @@
 """Tells Keras 3 from tf_keras. Each has a module of internals, and both have the same functions."""
 
 import contextlib
-import importlib
 import sys
 from collections.abc import Iterator
-from types import ModuleType
-from typing import Any
+from typing import Any, TypeGuard
 
 import keras
 import tensorflow as tf
 
 from morphtools.errors import MorphtoolsError
-from morphtools.keras_compat import keras_internals
+from morphtools.keras_compat import gates, keras_internals
+from morphtools.keras_compat.protocols import KerasLibrary, Layer, Model, Variable
 
 
-def is_tf_keras(thing: Any) -> bool:
+def is_tf_keras(thing: object) -> bool:
     """Returns whether this is a layer, model or optimizer of tf_keras, without importing that."""
     return "tf_keras" in sys.modules and any(
         kind.__module__.startswith("tf_keras.") for kind in type(thing).__mro__
     )
 
 
-def of(thing: Any) -> ModuleType:
+def of(thing: object) -> KerasLibrary:
     """Returns the internals of the library that a layer, model or optimizer belongs to."""
-    if is_tf_keras(thing):
-        return importlib.import_module("morphtools.keras_compat.tf_keras_internals")
-    return keras_internals
+    return internals(is_tf_keras(thing))
 
 
-def is_layer(thing: Any) -> bool:
+def internals(of_tf_keras: bool) -> KerasLibrary:
+    """Returns the internals of Keras 3, or those of tf_keras, which is imported on first use."""
+    if not of_tf_keras:
+        return keras_internals
+    from morphtools.keras_compat import tf_keras_internals
+
+    return tf_keras_internals
+
+
+def gate_class(of_tf_keras: bool) -> type:
+    """Returns a library's gate layer. Importing it registers it for loading."""
+    if not of_tf_keras:
+        return gates.Gate
+    from morphtools.keras_compat import tf_keras_gate
+
+    return tf_keras_gate.Gate
+
+
+def is_layer(thing: object) -> bool:
     """Returns whether this is a layer or a model of either library."""
     return isinstance(thing, of(thing).LIBRARY.layers.Layer)
 
 
-def is_model(thing: Any) -> bool:
+def is_model(thing: object) -> TypeGuard[Model]:
     """Returns whether this is a model of either library."""
     return isinstance(thing, of(thing).LIBRARY.Model)
 
 
-def is_layer_graph(thing: Any) -> bool:
+def is_layer_graph(thing: object) -> TypeGuard[Model]:
     """Returns whether this is a built functional or Sequential model."""
     return is_model(thing) and of(thing).layer_graph(thing) is not None
 
 
-def is_custom(layer: Any) -> bool:
+def is_custom(layer: Layer) -> bool:
     """Returns whether a layer's class is the user's own."""
     return not type(layer).__module__.startswith(("keras.", "tf_keras."))
 
 
-def is_revived(layer: Any) -> bool:
+def is_revived(layer: Layer) -> bool:
     """Returns whether a layer came out of a SavedModel as traced functions, without its class."""
     return any(kind.__name__.startswith("Revived") for kind in type(layer).__mro__[1:])
 
 
-def sublayers(layer: Any, recursive: bool = True) -> list[Any]:
+def sublayers(layer: Layer, recursive: bool = True) -> list[Layer]:
     """Returns `layer` and the layers inside it, each after its parent."""
     return list(of(layer).flatten_layers(layer, recursive))
 
 
-def weights_of(layer: Any) -> list[Any]:
+def weights_of(layer: Layer) -> list[Variable]:
     """Returns a layer's weights, without the lookup tables that tf_keras lists among them."""
     return [w for w in getattr(layer, "weights", ()) if isinstance(w, keras.Variable | tf.Variable)]
 
 
-def unwrapped(weight: Any) -> tf.Variable:
+def unwrapped(weight: Variable) -> tf.Variable:
     """Returns the variable inside a Keras 3 weight, or inside a mixed-precision one of tf_keras."""
-    if isinstance(weight, keras.Variable):
-        return weight.value
     weight = getattr(weight, "latent_variable", weight)  # As Larq wraps them.
-    return of(weight).unwrapped(weight) if is_tf_keras(weight) else weight
+    return of(weight).unwrapped(weight)
 
 
-def check_one_library(model: Any) -> None:
+def check_one_library(model: Model) -> None:
     """Raises if a layer of the model holds a layer of the other library."""
     for layer in sublayers(model):
         for held in filter(is_layer, _held_by(layer)):
@@ -84,7 +97,7 @@ def check_one_library(model: Any) -> None:
                 )
 
 
-def _held_by(layer: Any) -> Iterator[Any]:
+def _held_by(layer: Layer) -> Iterator[Any]:
     """Yields the attributes of a custom layer, and what a Lambda's function refers to."""
     held = list(vars(layer).values()) if is_custom(layer) else []
     if type(layer).__name__ == "Lambda":

@@ -6,18 +6,19 @@ from collections.abc import Callable
 from typing import Any
 
 from morphtools.keras_compat import libraries, operations
+from morphtools.keras_compat.protocols import Layer, Model
 
 # Stands in for a layer: takes it, its path, and its positional and keyword arguments.
 Visitor = Callable[[Any, str, tuple[Any, ...], dict[str, Any]], Any]
 
 
-def invoke(layer: Any, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+def invoke(layer: Layer, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """The visitor that only calls the layer."""
     return libraries.of(layer).invoke(layer, args, kwargs)
 
 
 def run(
-    model: Any,
+    model: Model,
     inputs: Any,
     visit: Visitor = invoke,
     visit_nested: Callable[[Any, Any], None] = lambda model, inputs: None,
@@ -26,7 +27,7 @@ def run(
 ) -> Any:
     """Runs a model layer by layer, into nested models, and by default in inference mode."""
 
-    def call(layer: Any, *args: Any, **kwargs: Any) -> Any:
+    def call(layer: Layer, *args: Any, **kwargs: Any) -> Any:
         if libraries.is_layer_graph(layer):
             given = args[0] if args else kwargs["inputs"]
             visit_nested(layer, given)
@@ -40,7 +41,7 @@ def run(
     return libraries.of(model).replay(model, inputs, call)
 
 
-def _takes_mode(layer: Any, positional: int) -> bool:
+def _takes_mode(layer: Layer, positional: int) -> bool:
     """Returns whether a layer can be given `training` by name, after this many other arguments."""
     if operations.name(layer):
         return False

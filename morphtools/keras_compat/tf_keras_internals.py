@@ -6,7 +6,7 @@ The functions are those of `keras_internals`, which describes them.
 import contextlib
 import types
 import warnings
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from copy import deepcopy
 from typing import Any
 
@@ -22,7 +22,15 @@ from tf_keras.src.mixed_precision.autocast_variable import create_autocast_varia
 from tf_keras.src.mixed_precision.loss_scale_optimizer import BaseLossScaleOptimizer
 from tf_keras.src.optimizers.legacy.optimizer_v2 import _var_key
 
-from morphtools.keras_compat.keras_internals import LayerCaller
+from morphtools.keras_compat.protocols import (
+    Layer,
+    LayerCaller,
+    Model,
+    Nest,
+    Optimizer,
+    Variable,
+    WeightPairs,
+)
 
 LIBRARY = tf_keras
 TITLE = "tf_keras"
@@ -34,19 +42,19 @@ APPLICATION_LAYERS = (
 CALL_RECORDS = ("_inbound_nodes_value", "_outbound_nodes_value")
 
 
-def layer_graph(layer: Any) -> Any:
+def layer_graph(layer: Layer) -> Any:
     if type(layer).call is tf_keras.Sequential.call:
         return layer if layer._graph_initialized else None
     return layer if type(layer).call is Functional.call else None
 
 
-def replay(model: Any, inputs: Any, call: LayerCaller) -> Any:
+def replay(model: Model, inputs: Nest, call: LayerCaller) -> Any:
     given = zip(model.inputs, model._flatten_to_reference_inputs(inputs), strict=True)
     tensors = {str(id(x)): model._conform_to_reference_input(y, x) for x, y in given}
     return _run(model, tensors, call)
 
 
-def _run(model: Any, tensors: dict[str, Any], call: LayerCaller) -> Any:
+def _run(model: Model, tensors: dict[str, Any], call: LayerCaller) -> Any:
     # A node pops each of its arguments from a list, so a tensor is let go after its last use.
     uses = model._tensor_usage_count
     stacks = {key: [tensor] * uses[key] for key, tensor in tensors.items()}
@@ -62,11 +70,11 @@ def _run(model: Any, tensors: dict[str, Any], call: LayerCaller) -> Any:
     return tf.nest.pack_sequence_as(model._nested_outputs, outputs)
 
 
-def invoke(layer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+def invoke(layer: Layer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     return layer(*args, **kwargs)
 
 
-def input_structure(model: Any) -> Any:
+def input_structure(model: Model) -> Any:
     return _plain(model._nested_inputs)
 
 
@@ -83,11 +91,11 @@ def input_like(original: Any, shape: Sequence[int | None]) -> Any:
     return tf_keras.Input(batch_shape=tuple(shape), dtype=original.dtype, name=layer.name, **kinds)
 
 
-def rewire(model: Any, inputs: Any, call: LayerCaller) -> Any:
+def rewire(model: Model, inputs: Nest, call: LayerCaller) -> Any:
     # What add_loss and add_metric were given hangs off the graph, and has to be added anew.
     extras = []
 
-    def call_or_note(layer: Any, *args: Any, **kwargs: Any) -> Any:
+    def call_or_note(layer: Layer, *args: Any, **kwargs: Any) -> Any:
         if isinstance(layer, AddLoss | AddMetric):
             extras.append((layer, args[0]))
             return args[0]
@@ -114,15 +122,15 @@ def copy_policy(source: Any, target: Any) -> None:
     target._set_dtype_policy(source.dtype_policy)
 
 
-def flatten_layers(layer: Any, recursive: bool) -> Iterator[Any]:
+def flatten_layers(layer: Layer, recursive: bool) -> Iterator[Any]:
     return layer._flatten_layers(recursive=recursive)
 
 
-def unwrapped(weight: Any) -> tf.Variable:
+def unwrapped(weight: Variable) -> tf.Variable:
     return weight._variable if isinstance(weight, AutoCastVariable) else weight
 
 
-def copy_variable(weight: Any) -> tf.Variable:
+def copy_variable(weight: Variable) -> tf.Variable:
     plain = unwrapped(weight)
     settings = ("trainable", "constraint", "synchronization", "aggregation")
     name = plain.name.rpartition(":")[0]
@@ -130,7 +138,7 @@ def copy_variable(weight: Any) -> tf.Variable:
     return copy if plain is weight else _autocast(copy)
 
 
-def fill_copy(layer: Any, attributes: dict[str, Any], memo: dict[int, Any]) -> None:
+def fill_copy(layer: Layer, attributes: dict[str, Any], memo: dict[int, Any]) -> None:
     if attributes["_callable_losses"]:
         raise ValueError("A weight regularizer is a function that reads the old weight.")
     # __setstate__ makes these two anew.
@@ -142,7 +150,7 @@ def stateless() -> contextlib.AbstractContextManager[Any]:
     return contextlib.nullcontext()  # tf_keras has no such context.
 
 
-def compile_arguments(model: Any) -> dict[str, Any] | None:
+def compile_arguments(model: Model) -> dict[str, Any] | None:
     if not model._is_compiled:
         return None
     steps = model._steps_per_execution
@@ -153,11 +161,11 @@ def compile_arguments(model: Any) -> dict[str, Any] | None:
     }
 
 
-def compute_loss(model: Any, *data: Any, training: bool) -> tf.Tensor:
+def compute_loss(model: Model, *data: Any, training: bool) -> tf.Tensor:
     return model.compute_loss(*data)
 
 
-def loss_on_host(model: Any, x: Any, y: Any, predictions: Any, sample_weight: Any) -> tf.Tensor:
+def loss_on_host(model: Model, x: Any, y: Any, predictions: Any, sample_weight: Any) -> tf.Tensor:
     # The model's own container updates metrics, which only a replica may do.
     arguments = model._get_compile_args()
     losses = LossesContainer(arguments["loss"], arguments["loss_weights"], model.output_names)
@@ -169,7 +177,11 @@ def loss_on_host(model: Any, x: Any, y: Any, predictions: Any, sample_weight: An
 
 
 def minimize(
-    optimizer: Any, loss: tf.Tensor, weights: Any, tape: Any, watched: Any = ()
+    optimizer: Optimizer,
+    loss: tf.Tensor,
+    weights: Sequence[Variable],
+    tape: tf.GradientTape,
+    watched: Sequence[tf.Variable] = (),
 ) -> list[tf.Tensor | None]:
     compute = getattr(optimizer, "compute_gradients", None) or optimizer._compute_gradients
     pairs = list(compute(loss, [*weights, *watched], tape=tape))
@@ -177,7 +189,7 @@ def minimize(
     return [gradient for gradient, _ in pairs[len(weights) :]]
 
 
-def build_training_state(model: Any, batch: Any) -> None:
+def build_training_state(model: Model, batch: Any) -> None:
     def measure(x: Any, y: Any, sample_weight: Any) -> None:
         predictions = model(x, training=False)
         model.compute_loss(x, y, predictions, sample_weight)
@@ -190,11 +202,11 @@ def build_training_state(model: Any, batch: Any) -> None:
     tf.function(step, autograph=False).get_concrete_function()
 
 
-def forget_losses(model: Any) -> None:
+def forget_losses(model: Model) -> None:
     model._clear_losses()
 
 
-def set_extra_loss(model: Any, key: object, loss: Callable[[], tf.Tensor] | None) -> None:
+def set_extra_loss(model: Model, key: object, loss: Callable[[], tf.Tensor] | None) -> None:
     # add_loss has no inverse.
     losses = model._callable_losses
     for entry in [each for each in losses if getattr(each, "morphtools_key", None) is key]:
@@ -205,7 +217,7 @@ def set_extra_loss(model: Any, key: object, loss: Callable[[], tf.Tensor] | None
     model.train_function = model.test_function = None
 
 
-def fresh_optimizer(optimizer: Any, twins: Iterable[tuple[Any, Any]] = ()) -> Any:
+def fresh_optimizer(optimizer: Optimizer, twins: WeightPairs = ()) -> Any:
     if isinstance(optimizer, BaseLossScaleOptimizer):
         return tf_keras.mixed_precision.LossScaleOptimizer(
             fresh_optimizer(optimizer.inner_optimizer, twins),
@@ -229,7 +241,7 @@ def fresh_optimizer(optimizer: Any, twins: Iterable[tuple[Any, Any]] = ()) -> An
     return copy
 
 
-def build_optimizer(optimizer: Any, weights: Sequence[Any]) -> None:
+def build_optimizer(optimizer: Optimizer, weights: Sequence[Variable]) -> None:
     inner = _inner(optimizer)
     if _is_legacy(inner):
         inner._create_all_weights(weights)
@@ -237,7 +249,7 @@ def build_optimizer(optimizer: Any, weights: Sequence[Any]) -> None:
         inner.build(weights)
 
 
-def optimized_weights(optimizer: Any, model: Any) -> list[Any]:
+def optimized_weights(optimizer: Optimizer, model: Model) -> list[Variable]:
     inner = _inner(optimizer)
     weights = [each for each in model.weights if isinstance(each, tf.Variable)]
     if not _is_legacy(inner):
@@ -249,7 +261,7 @@ def optimized_weights(optimizer: Any, model: Any) -> list[Any]:
     return [by_key[key] for key in inner._slots if key in by_key]
 
 
-def optimizer_variables(optimizer: Any) -> list[Any]:
+def optimizer_variables(optimizer: Optimizer) -> list[Variable]:
     inner = _inner(optimizer)
     scaling = [] if inner is optimizer or not optimizer.dynamic else [optimizer._loss_scale]
     state = [part for each in scaling for part in (each.current_loss_scale, each.counter)]
@@ -272,13 +284,13 @@ def copy_python_state(source: Any, target: Any) -> None:
         _inner(target)._u_product_counter = _inner(source)._u_product_counter
 
 
-def stand_in(value: Any, name: str, weight: Any) -> tf.Variable:
+def stand_in(value: Any, name: str, weight: Variable) -> tf.Variable:
     return tf.Variable(value, name=name)
 
 
-def _inner(optimizer: Any) -> Any:
+def _inner(optimizer: Optimizer) -> Any:
     return optimizer.inner_optimizer if isinstance(optimizer, BaseLossScaleOptimizer) else optimizer
 
 
-def _is_legacy(optimizer: Any) -> bool:
+def _is_legacy(optimizer: Optimizer) -> bool:
     return isinstance(optimizer, tf_keras.optimizers.legacy.Optimizer)

@@ -12,16 +12,18 @@ import tensorflow as tf
 from morphtools.errors import cause_of
 from morphtools.frontend.keras_adapter import KerasGraph
 from morphtools.keras_compat import libraries, replay
+from morphtools.keras_compat.protocols import Model
 from morphtools.pruning.result import Result, Spending
 from morphtools.selection.analysis import Analysis
 from morphtools.selection.budgets import Limit
+from morphtools.selection.ranking import Ranking
 from morphtools.surgery.bias_correction import Constants
 from morphtools.surgery.gate_edits import Ungating
 from morphtools.surgery.surgery import Surgery
 
 
 def cut(
-    analysis: Analysis[KerasGraph],
+    analysis: Analysis[KerasGraph, Ranking],
     keep: np.ndarray,
     limits: Sequence[Limit],
     dead: np.ndarray | None = None,
@@ -71,7 +73,7 @@ def noise(graph: KerasGraph) -> Any:
     return keras.tree.map_structure(draw, graph.input_specs)
 
 
-def _outputs(model: Any, inputs: Any, **watching: Any) -> list[np.ndarray]:
+def _outputs(model: Model, inputs: Any, **watching: Any) -> list[np.ndarray]:
     internals = libraries.of(model)
     try:
         with internals.stateless():

@@ -13,9 +13,9 @@ from morphtools.frontend import dispatch
 from morphtools.options import parse_options
 from morphtools.pruning.cut import cut
 from morphtools.pruning.result import Result
-from morphtools.selection import budgets
-from morphtools.selection.analysis import Analysis
+from morphtools.selection.analysis import Analysis, by_weights
 from morphtools.selection.selector import Selector
+from morphtools.selection.target import Budget, Target
 from morphtools.surgery import obstacles, optimizer_state
 
 _NOTICEABLE_SHIFT = 0.01
@@ -24,7 +24,7 @@ _NOTICEABLE_SHIFT = 0.01
 @gc_pause.paused()
 def prune(
     model: Any,
-    budget: budgets.Budget | None = None,
+    budget: Budget | None = None,
     cost: str = "flops",
     score: str = "gamma",
     round_to: int = 1,
@@ -67,11 +67,12 @@ def prune(
         )
     if isinstance(structure, str | os.PathLike):
         structure = Structure.load(structure)
-    costs = budgets.cost_names(budget, cost)
+    target = Target(budget, cost, round_to, min_width)
+    costs = target.costs
     parsed = parse_options(options, score, *costs)
     try:
         graph: Any = dispatch.flatten(model, input_shape)
-        analysis = Analysis(graph, score, costs[0], threshold, parsed, structure is not None)
+        analysis = by_weights(graph, score, costs[0], threshold, parsed, structure is not None)
     except MorphtoolsError as error:
         if isinstance(model, str) or (reason := obstacles.obstacle(model)) is None:
             raise
@@ -80,13 +81,13 @@ def prune(
     if structure is not None:
         keep = _mask_of(structure, analysis)
     elif budget is None:
-        keep = Selector(analysis, scores, round_to, min_width).alive(scores)
+        keep = Selector(analysis, target).alive(scores)
     else:
-        selector = Selector(analysis, scores, round_to, min_width, costs)
-        limits = selector.limits(budget)
+        selector = Selector(analysis, target)
+        limits = selector.limits()
         keep = selector.fit(scores, np.ones(len(scores), bool), limits)
     obstacles.check(model, analysis.structure(keep))
-    result, surgery = cut(analysis, keep, limits, dead=scores <= analysis.threshold)
+    result, surgery = cut(analysis, keep, limits, dead=scores <= analysis.ranking.threshold)
     if optimizer_state.is_compiled(model):
         optimizer_state.carry_optimizer(model, surgery)
     if budget is None and structure is None and result.output_shift > _NOTICEABLE_SHIFT:

@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from rich.table import Table
 
@@ -10,6 +10,7 @@ from morphtools._util import tables
 from morphtools.channels.structure import Structure
 from morphtools.costs.registry import COSTS
 from morphtools.errors import amount
+from morphtools.keras_compat.protocols import Model
 from morphtools.selection.analysis import Frozen
 
 
@@ -40,7 +41,7 @@ class Result:
         costs: By name, the `before`, `after` and `budget` of each cost that had a budget.
     """
 
-    model: Any
+    model: Model
     structure: Structure
     cost_before: float
     cost_after: float

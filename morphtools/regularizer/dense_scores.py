@@ -10,7 +10,7 @@ import functools
 import numpy as np
 import tensorflow as tf
 
-from morphtools.selection.analysis import Analysis
+from morphtools.selection.analysis import WeightAnalysis
 from morphtools.selection.scores import Reading, Source
 
 
@@ -37,8 +37,8 @@ class ScorePlan:
         order: The groups, in the order of the vectors of a `Snapshot`.
     """
 
-    def __init__(self, analysis: Analysis) -> None:
-        self.scoring, self.threshold = analysis.scoring, analysis.threshold
+    def __init__(self, analysis: WeightAnalysis) -> None:
+        self.scoring, self.threshold = analysis.ranking.scoring, analysis.ranking.threshold
         self.sizes = analysis.channels.sizes.tolist()
         prunable = set(analysis.prunable)
         self.sources = [each for each in self.scoring.sources if each.axis.groups & prunable]

@@ -16,8 +16,8 @@ from morphtools.keras_compat import libraries
 from morphtools.options import parse_options
 from morphtools.regularizer.dense_term import DenseTerm
 from morphtools.regularizer.watchdog import Watchdog
-from morphtools.selection import budgets
-from morphtools.selection.analysis import Analysis, Frozen
+from morphtools.selection import budgets, masks
+from morphtools.selection.analysis import Frozen, WeightAnalysis, by_weights
 
 
 class Regularizer(JsonState):
@@ -59,12 +59,12 @@ class Regularizer(JsonState):
         parsed = parse_options(options, score, cost)
         self._model = model
         graph = dispatch.flatten(model, input_shape)
-        self._analysis = Analysis(graph, score, cost, threshold, parsed)
+        self._analysis = by_weights(graph, score, cost, threshold, parsed)
         self._dense = DenseTerm(self._analysis)
         self._collected: tf.Tensor | None = None
         self._strength: Any = None
         self._is_attached = False
-        weights = [source.weight.variable for source in self._analysis.scoring.sources]
+        weights = [source.weight.variable for source in self._analysis.ranking.scoring.sources]
         self._watchdog = Watchdog(model if libraries.is_layer(model) else None, weights)
 
     @tf.autograph.experimental.do_not_convert
@@ -80,11 +80,12 @@ class Regularizer(JsonState):
     def structure(self, session: Any = None) -> Structure:
         """Returns the alive output channels by layer. A v1 graph needs a session, or a default."""
         analysis = self._analysis
-        if analysis.v1_graph is not None:
-            self._watchdog.check_graph(analysis.v1_graph)
-        scores = analysis.scores(session)
+        if analysis.ranking.v1_graph is not None:
+            self._watchdog.check_graph(analysis.ranking.v1_graph)
+        scores = analysis.scores(analysis.ranking.scores(session))
         everything = np.ones(len(scores), bool)
-        return analysis.structure(analysis.best(scores, everything, analysis.alive_counts(scores)))
+        alive = masks.alive_counts(analysis, scores)
+        return analysis.structure(masks.best(analysis, scores, everything, alive))
 
     def expand(self, structure: Structure, budget: float) -> dict[str, int]:
         """Returns the widths of a structure, all scaled up by the largest factor within a budget.
@@ -155,7 +156,7 @@ class Regularizer(JsonState):
     def _set_loss(self, loss: Callable[[], tf.Tensor] | None) -> None:
         if libraries.is_layer(self._model):
             libraries.of(self._model).set_extra_loss(self._model, self, loss)
-        elif (graph := self._analysis.v1_graph) is not None:
+        elif (graph := self._analysis.ranking.v1_graph) is not None:
             losses = graph.get_collection_ref(tf.compat.v1.GraphKeys.REGULARIZATION_LOSSES)
             losses[:] = [each for each in losses if each is not self._collected]
             if loss is not None:
@@ -169,7 +170,7 @@ class Regularizer(JsonState):
 
     def _check_trainable(self) -> None:
         trainable = {id(libraries.unwrapped(w)) for w in self._model.trainable_weights}
-        scoring = self._analysis.scoring
+        scoring = self._analysis.ranking.scoring
         if not any(id(source.weight.variable) in trainable for source in scoring.sources):
             raise MorphtoolsError(
                 f"No {scoring.needs} of model {self._model.name!r} is trainable, so the term would "
@@ -177,7 +178,7 @@ class Regularizer(JsonState):
             )
 
 
-def parts_of(regularizer: Regularizer) -> tuple[Any, Analysis]:
+def parts_of(regularizer: Regularizer) -> tuple[Any, WeightAnalysis]:
     """Returns its model and its analysis, which are no part of the public interface."""
     return regularizer._model, regularizer._analysis
 

@@ -75,22 +75,30 @@ class _Recorder:
     def end(self, logs: Any) -> None:
         analysis = self._analysis
         scores = analysis.scores()
-        keep = Selector(analysis, scores).alive(scores)
+        keep = Selector(analysis).alive(scores)
         if (obstacle := obstacles.obstacle(self._model)) is None:
-            result, _ = cut.cut(analysis, keep, [], dead=scores <= analysis.threshold)
+            result, _ = cut.cut(analysis, keep, [], dead=scores <= analysis.ranking.threshold)
             latency = cpu_latency.cpu_latency(
                 [self._model, result.model], cut.noise(analysis.graph)
             )
         else:
             costs = analysis.full_cost, analysis.cost_of(keep), None
-            result = Result(None, analysis.structure(keep), *costs, analysis.frozen, math.nan)
+            result = Result(
+                self._model, analysis.structure(keep), *costs, analysis.frozen, math.nan
+            )
             latency = cpu_latency.Latency(problem=obstacle)
         if not self._writes:
             return
         self._scalars.close()
         result = dataclasses.replace(result, budget=self._budget, history=self._history)
         course = page.Course(
-            self._model.name, analysis.unit, self._costs, analysis.score_name, scores, keep, latency
+            self._model.name,
+            analysis.unit,
+            self._costs,
+            analysis.ranking.name,
+            scores,
+            keep,
+            latency,
         )
         page.write(self._folder, result, course)
 

@@ -11,6 +11,7 @@ import tensorflow as tf
 
 from morphtools.errors import cause_of
 from morphtools.keras_compat import libraries
+from morphtools.keras_compat.protocols import Model
 
 _LEAST_ROUNDS, _MOST_ROUNDS, _SECONDS = 3, 50, 2.0
 _MOST_EXAMPLES = 32
@@ -53,7 +54,7 @@ def _measure(models: Sequence[Any], inputs: Any) -> Latency:
     return Latency(list(map(statistics.median, times)), keras.tree.flatten(inputs)[0].shape[0])
 
 
-def _on_cpu(model: Any) -> Any:
+def _on_cpu(model: Model) -> Any:
     """Returns a function that calls the model, or a clone of it if its weights are elsewhere."""
     variables = map(libraries.unwrapped, libraries.weights_of(model))
     if not all("CPU" in each.device and not hasattr(each, "values") for each in variables):

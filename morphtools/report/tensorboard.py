@@ -1,11 +1,11 @@
 """Writes scalars for TensorBoard, which need not be installed."""
 
 import contextlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 
 import tensorflow as tf
 
-from morphtools.errors import MorphtoolsError
+from morphtools._util import files
 
 
 class Scalars:
@@ -34,9 +34,5 @@ class Scalars:
         with contextlib.suppress(tf.errors.OpError):
             self._writer.close()
 
-    @contextlib.contextmanager
-    def _errors(self) -> Iterator[None]:
-        try:
-            yield
-        except tf.errors.OpError as error:
-            raise MorphtoolsError(f"Cannot write to {self._folder}: {error.message}") from error
+    def _errors(self) -> contextlib.AbstractContextManager[None]:
+        return files.reworded(f"Cannot write to {self._folder}")

@@ -8,7 +8,7 @@ from morphtools.pruning.result import Result, remarks, summary_table
 
 
 def print_result(result: Result, cost: str, params_before: int, data: str = "validation") -> None:
-    """Prints a cut. `cost` is what one with no budget speaks of, and `data` what metrics are of."""
+    """Prints a cut. `cost` names the cost to show if there was no budget."""
     console = Console(highlight=False, markup=False, emoji=False)
     console.print(widths_table(result.structure))
     console.print(summary_table(result, COSTS[cost].unit, params_before, data))

@@ -12,9 +12,8 @@ from scipy.sparse import csgraph
 from morphtools.channels.channel_map import Axis
 from morphtools.costs.cost import Cost
 from morphtools.costs.products import makers
-from morphtools.costs.tpu_cycles import TpuCycles
-from morphtools.errors import check_count
 from morphtools.selection.analysis import Analysis
+from morphtools.selection.target import Target
 
 _SOLVER_NODES = 2000
 
@@ -39,24 +38,18 @@ class Widths:
         floors: The fewest channels that each group may keep.
     """
 
-    def __init__(
-        self,
-        analysis: Analysis,
-        scores: np.ndarray,
-        round_to: int,
-        min_width: int,
-        costs: Sequence[Cost] = (),
-    ) -> None:
-        check_count("round_to", round_to)
-        check_count("min_width", min_width)
+    def __init__(self, analysis: Analysis, target: Target, costs: Sequence[Cost]) -> None:
+        round_to, scores = int(target.round_to), analysis.scores()
         self._channels = channels = analysis.channels
-        self._round_to, self._sizes = int(round_to), channels.sizes
+        self._round_to, self._sizes = round_to, channels.sizes
         self._prunable = set(analysis.prunable)
         self.families = sorted(set(channels.families[analysis.prunable].tolist()))
 
         # A depthwise layer is as wide as what it is given, and heads are not a layer's width.
         last = {each.node.layer: each for each in makers(analysis.products)}.values()
-        outputs = {p.outputs: None for p in last if isinstance(p.outputs, Axis) and not p.hands_on}
+        outputs = {
+            p.outputs: None for p in last if isinstance(p.outputs, Axis) and not p.is_channelwise
+        }
         layers = [width for width in map(self._width, outputs) if width.multiplicities]
         steps = np.ones_like(self._sizes)
         pieced = []
@@ -66,22 +59,22 @@ class Widths:
                 continue
             ((family, times),) = layer.multiplicities.items()
             steps[family] = math.lcm(steps[family], round_to // math.gcd(round_to, times))
-        # At a group's first channel plus n - 1, the least count from n up that it may keep.
+        # `_next[group_start + n - 1]` is n, rounded up to an allowed count.
         self._next = np.concatenate([np.arange(1, size + 1) for size in self._sizes])
         for family in self.families:
             size, members = self._sizes[family], channels.families == family
             allowed = np.union1d(np.arange(steps[family], size, steps[family]), [size])
-            for cost in (each for each in costs if isinstance(each, TpuCycles)):
+            for cost in (each for each in costs if each.has_steps):
                 edges = cost.good_counts(self._sizes, members)
                 allowed = np.union1d(allowed[np.searchsorted(allowed, edges, "right") - 1], [size])
             wanted = np.arange(1, size + 1)
             self._next[channels.span(family)] = allowed[np.searchsorted(allowed, wanted)]
-        self._puzzles = self._find_puzzles(pieced, layers)
+        self._joint_roundings = self._find_joint_roundings(pieced, layers)
 
         self.floors = np.zeros_like(self._sizes)
         owners = (*channels.weights.values(), *channels.values.values())
         axes = map(self._width, {axis: None for each in owners for axis in each.values()})
-        needs = [(layer, min_width) for layer in layers] + [(width, 1) for width in axes]
+        needs = [(layer, target.min_width) for layer in layers] + [(width, 1) for width in axes]
         for width, least in sorted(needs, key=lambda need: len(need[0].multiplicities)):
             self._raise_floors(width, min(least, width.full), scores)
         floors = self._sizes.copy()
@@ -94,8 +87,8 @@ class Widths:
         counts = np.maximum(counts, self.floors)
         rounded = self._next[self._channels.bounds[:-1] + counts - 1]
         counts = np.minimum(np.where(counts > 0, rounded, 0), ceiling)
-        for puzzle in self._puzzles:
-            counts[puzzle.families] = puzzle.solve(counts, ceiling)
+        for joint in self._joint_roundings:
+            counts[joint.families] = joint.solve(counts, ceiling)
         return counts[self._channels.families]
 
     def _width(self, axis: Axis) -> _Width:
@@ -124,7 +117,9 @@ class Widths:
                 self.floors[family] += 1
                 missing -= times[family]
 
-    def _find_puzzles(self, pieced: list[_Width], layers: list[_Width]) -> list["_Puzzle"]:
+    def _find_joint_roundings(
+        self, pieced: list[_Width], layers: list[_Width]
+    ) -> list["_JointRounding"]:
         links = [(min(each.multiplicities), f) for each in pieced for f in each.multiplicities]
         if not links:
             return []
@@ -132,7 +127,7 @@ class Widths:
         graph = sparse.coo_array((np.ones(len(links)), tuple(np.transpose(links))), shape)
         labels = csgraph.connected_components(graph, directed=False)[1]
         return [
-            _Puzzle(
+            _JointRounding(
                 [each for each in layers if labels[min(each.multiplicities)] == label],
                 self._round_to,
             )
@@ -140,7 +135,7 @@ class Widths:
         ]
 
 
-class _Puzzle:
+class _JointRounding:
     """Layers whose widths are sums over several families, and so have to be rounded together."""
 
     def __init__(self, layers: list[_Width], round_to: int) -> None:

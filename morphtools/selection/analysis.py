@@ -1,27 +1,26 @@
-"""One model seen through one score and one cost. Regularizing and pruning both start here."""
+"""Which channels of a model can be pruned, and why the others cannot."""
 
 import dataclasses
 import functools
 import warnings
 from collections.abc import Iterable
-from typing import Any, Generic
+from typing import Any, Generic, TypeVar
 
 import numpy as np
-import tensorflow as tf
 
-from morphtools._util import variable_handles
 from morphtools.channels.channel_map import Axis, full_size
-from morphtools.channels.propagation import map_channels
 from morphtools.channels.structure import Structure
-from morphtools.costs.cost import Cost
-from morphtools.costs.product_search import find_products
-from morphtools.costs.products import made_groups, output_axes
+from morphtools.costs.cost import Cost, CostKind
+from morphtools.costs.network import Network
 from morphtools.costs.registry import COSTS
-from morphtools.errors import MorphtoolsError, abridge, check_amount, look_up
-from morphtools.graph import user_constraints
+from morphtools.errors import MorphtoolsError, abridge, look_up
 from morphtools.graph.user_constraints import Graph
 from morphtools.options import Options
-from morphtools.selection.scores import SCORES, ScoreKind
+from morphtools.selection.ranking import Ranking
+from morphtools.selection.scores import ScoreKind
+from morphtools.selection.weight_ranking import WeightRanking
+
+AnyRanking = TypeVar("AnyRanking", bound=Ranking, covariant=True)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -42,8 +41,11 @@ class Frozen:
         return f"{abridge(self.layers)}: {self.reason} ({self.cost_share:.1%} of the cost)"
 
 
-class Analysis(Generic[Graph]):
-    """The channel map of a graph, with its cost and the groups that the score can prune.
+class Analysis(Generic[Graph, AnyRanking]):
+    """The groups of a network that one ranking can prune, with their shares of one cost.
+
+    Attributes:
+        prunable: The groups that may shrink.
 
     Raises:
         MorphtoolsError: No channel of the model can be pruned, and `may_be_empty` is false.
@@ -51,65 +53,44 @@ class Analysis(Generic[Graph]):
 
     def __init__(
         self,
-        graph: Graph,
-        score: str | ScoreKind,
-        cost: str,
-        threshold: float | None = None,
-        options: Options | None = None,
+        network: Network[Graph],
+        ranking: AnyRanking,
+        cost: str | CostKind,
+        options: Options,
         may_be_empty: bool = False,
     ) -> None:
-        score_kind = score if isinstance(score, ScoreKind) else look_up("score", score, SCORES)
-        if threshold is not None:
-            check_amount("threshold", threshold)
-        self.threshold = score_kind.threshold if threshold is None else float(threshold)
-        self.unit = look_up("cost", cost, COSTS).unit
-        self.score_name = score if isinstance(score, str) else ""
-        self.cost_name = cost
-        self._options = options = options or Options()
-        self.graph = graph = user_constraints.mark(
-            graph, options.keep, options.tie, options.input_boundary, options.output_boundary
-        )
-        self.channels = channels = map_channels(graph)
-        self.products, self.uncounted = find_products(graph, channels)
-        self.scoring = score_kind.find(graph, channels, self.products, options)
-        self._costs: dict[str, Cost] = {}
-        self.cost = self.cost_named(cost)
-        self.full_cost = self.cost(channels.sizes)
-        self.layers = output_axes(self.products) | {
-            f"{name}/heads": channels.weights[weight][axis]
-            for name, (weight, axis) in graph.heads.items()
-        }
+        self.network, self.ranking, self.options = network, ranking, options
+        self.graph, self.channels = network.graph, network.channels
+        self.products, self.layers = network.products, network.layers
+        kind = cost if isinstance(cost, CostKind) else look_up("cost", cost, COSTS)
+        self.cost_name, self.unit = cost if isinstance(cost, str) else "", kind.unit
+        self.cost = kind.make(network, options)
+        self.full_cost = self.cost(self.channels.sizes)
+        self._costs = {self.cost_name: self.cost}
 
-        self._readings: list[tf.Tensor] = []
-        self._scored = {group for source in self.scoring.sources for group in source.axis.groups}
-        made = made_groups(self.products)
-        free = (self._scored & made) - channels.frozen.keys() - self.scoring.unreliable.keys()
+        self._coverage = coverage = ranking.coverage
+        held = self.channels.frozen.keys() | coverage.unreliable.keys()
+        free = (network.made_groups & coverage.groups) - held
         # A family shrinks as a whole or not at all.
-        families = channels.families.tolist()
+        families = self.channels.families.tolist()
         self._holders = {f: g for g, f in enumerate(families) if g not in free}
         self.prunable = [
             g for g in sorted(free) if self.full_cost and families[g] not in self._holders
         ]
-        if self.uncounted:
+        if network.uncounted:
             warnings.warn(
-                f"The cost of {abridge(self.uncounted)} is not counted, because it is known only "
-                "at run time, or hidden in an op. Costs and budgets cover the rest.",
-                stacklevel=3,
+                f"The cost of {abridge(network.uncounted)} is not counted, because it is known "
+                "only at run time, or hidden in an op. Costs and budgets cover the rest.",
+                stacklevel=4,
             )
         if not self.prunable and not may_be_empty:
             raise MorphtoolsError(self.why_nothing_is_prunable())
-
-    @functools.cached_property
-    def v1_graph(self) -> tf.Graph | None:
-        """The graph whose sessions hold the weights, or None if they are eager."""
-        weights = self.graph.weights
-        return variable_handles.v1_graph_of(weights[0].variable) if weights else None
 
     def identity(self) -> dict[str, Any]:
         """Returns what tells this analysis from that of another model, whatever the names."""
         widths = enumerate(map(full_size, self.layers.values()), 1)
         return {
-            "score": self.score_name,
+            "score": self.ranking.name,
             "cost": self.cost_name,
             "full cost": float(f"{self.full_cost:.9g}"),
             **{f"width of layer {position}": width for position, width in widths},
@@ -118,41 +99,24 @@ class Analysis(Generic[Graph]):
     def cost_named(self, name: str) -> Cost:
         """Returns any cost of this model."""
         if name not in self._costs:
-            kind = look_up("cost", name, COSTS)
-            self._costs[name] = kind.make(self.graph, self.channels, self.products, self._options)
+            self._costs[name] = look_up("cost", name, COSTS).make(self.network, self.options)
         return self._costs[name]
 
     def cost_of(self, keep: np.ndarray) -> float:
         """Returns the cost with only the channels of the mask `keep`."""
         return self.cost(self.channels.counts(keep))
 
-    def scores(self, session: Any = None) -> np.ndarray:
-        """Returns each channel's largest score now. One that cannot be pruned scores infinity."""
-        measured = np.zeros(self.channels.count, np.float32)
-        for source, values in zip(self.scoring.sources, self._read_sources(session), strict=True):
-            if not np.isfinite(values).all():
-                raise MorphtoolsError(
-                    f"The weight {source.weight.variable.name} holds NaN or infinity, so its "
-                    "channels cannot be ranked. Go back to weights from before training diverged."
-                )
-            np.maximum.at(measured, source.axis.ids, np.abs(values))
-        scores = np.full(self.channels.count, np.inf, np.float32)
-        for group in self.prunable:
-            scores[self.channels.span(group)] = measured[self.channels.span(group)]
-        return scores
+    @functools.cached_property
+    def is_prunable(self) -> np.ndarray:
+        """The mask of channels that may be removed."""
+        sizes = self.channels.sizes
+        return np.repeat(np.isin(np.arange(len(sizes)), self.prunable), sizes)
 
-    def best(self, scores: np.ndarray, keep: np.ndarray, counts: np.ndarray) -> np.ndarray:
-        """Narrows `keep` to the highest-scoring `counts[group]` channels of each group."""
-        best = keep.copy()
-        for group in self.prunable:
-            span = self.channels.span(group)
-            order = np.argsort(-np.where(keep[span], scores[span], -1), kind="stable")
-            best[span.start + order[counts[group] :]] = False
-        return best
-
-    def alive_counts(self, scores: np.ndarray) -> np.ndarray:
-        """Returns how many channels each group needs, for all alive ones of its family to stay."""
-        return self.channels.balanced(self.channels.counts(scores > self.threshold))
+    def scores(self, ranked: np.ndarray | None = None) -> np.ndarray:
+        """Returns the ranking's scores, or `ranked`, with infinity for channels that must stay."""
+        return np.where(
+            self.is_prunable, self.ranking.scores() if ranked is None else ranked, np.inf
+        )
 
     def share_of(self, groups: Iterable[int]) -> float:
         """Returns the share of the cost that goes to producing or reading these groups."""
@@ -189,32 +153,37 @@ class Analysis(Generic[Graph]):
         start = f"Model {self.graph.name!r} has nothing to regularize or prune:"
         if not self.full_cost or not self.products:
             return f"{start} it has no convolution or dense layer whose cost can be counted."
-        if not self.scoring.sources:
-            return f"{start} it has no {self.scoring.needs}. {self.scoring.remedy}"
+        if not self._coverage.groups:
+            return f"{start} it has no {self._coverage.needs}. {self._coverage.remedy}"
         return f"{start} the channels of every layer are frozen.{self.describe_frozen()}"
 
     def why_frozen(self, group: int) -> str:
         """Returns the reason for a group that is not prunable."""
         if group in self.channels.frozen:
             return self.channels.frozen[group]
-        if group not in self._scored:
-            return f"without a {self.scoring.needs} to score them by"
-        if group in self.scoring.unreliable:
-            return self.scoring.unreliable[group]
+        if group not in self._coverage.groups:
+            return f"without a {self._coverage.needs} to score them by"
+        if group in self._coverage.unreliable:
+            return self._coverage.unreliable[group]
         holder = self._holders.get(self.channels.families[group], group)
         if holder == group:
             return "not made by any layer whose cost is counted"
         return f"held to the same count as channels that are {self.why_frozen(holder)}"
 
-    def _read_sources(self, session: Any) -> list[np.ndarray]:
-        sources, graph = self.scoring.sources, self.v1_graph
-        if graph is None:
-            with tf.init_scope():
-                return [source.read()[0].numpy() for source in sources]
-        session = session or tf.compat.v1.get_default_session()
-        if session is None:
-            raise MorphtoolsError("The weights of a v1 graph live in a session. Pass session=.")
-        if not self._readings:  # Once, so that the graph does not grow with each look.
-            with graph.as_default(), tf.init_scope():
-                self._readings = [source.read()[0] for source in sources]
-        return session.run(self._readings)
+
+WeightAnalysis = Analysis[Any, WeightRanking]
+
+
+def by_weights(
+    graph: Graph,
+    score: str | ScoreKind,
+    cost: str | CostKind,
+    threshold: float | None = None,
+    options: Options | None = None,
+    may_be_empty: bool = False,
+) -> Analysis[Graph, WeightRanking]:
+    """Analyses a graph under a score of its weights."""
+    options = options or Options()
+    network = Network.of(graph, options)
+    ranking = WeightRanking(network, score, threshold, options)
+    return Analysis(network, ranking, cost, options, may_be_empty)

@@ -12,9 +12,6 @@ from morphtools.costs.cost import Cost
 from morphtools.errors import BudgetError, MorphtoolsError, amount
 from morphtools.selection.analysis import Analysis
 
-# One budget, or one for each of several costs, by name.
-Budget = float | Mapping[str, float]
-
 
 @dataclasses.dataclass(frozen=True)
 class Limit:
@@ -30,17 +27,8 @@ class Limit:
         return (self.budget - self.cost(counts)) / (self.full or 1)
 
 
-def cost_names(budget: Budget | None, cost: str) -> list[str]:
-    """Returns the costs that a budget bounds. The first is the one that results speak of."""
-    if not isinstance(budget, Mapping):
-        return [cost]
-    if not budget:
-        raise MorphtoolsError('Expected budgets such as {"flops": 0.5, "params": 0.4}, found none.')
-    return sorted(budget, key=lambda name: name != cost)
-
-
 def absolute(
-    budget: float, full: float, unit: str, lowest: float, condition: str, advice: str
+    budget: float | None, full: float, unit: str, lowest: float, condition: str, advice: str
 ) -> float:
     """Returns the cost that a budget stands for, once it is known to be `lowest` or more."""
     if isinstance(budget, bool) or not isinstance(budget, numbers.Real) or not budget > 0:

@@ -1,17 +1,15 @@
 """Finds channels that a gamma or a gate at zero would not silence."""
 
-from collections.abc import Sequence
-
-from morphtools.channels.channel_map import ChannelMap
-from morphtools.costs.products import Product
-from morphtools.graph.flat import CONTRACTION_OPS, FUSED_NORM_OPS, FlatGraph, Value
+from morphtools.costs.network import Network
+from morphtools.graph.flat import CONTRACTION_OPS, FUSED_NORM_OPS, Value
 
 
-def find(
-    graph: FlatGraph, channels: ChannelMap, products: Sequence[Product], role: str
-) -> dict[int, str]:
+def find(network: Network, role: str) -> dict[int, str]:
     """Returns the groups that reach a layer by a path with no weight of `role`, and says where."""
-    mixing = {each.node: each.layout for each in products if each.layout and not each.hands_on}
+    graph, channels, products = network.graph, network.channels, network.products
+    mixing = {
+        each.node: each.layout for each in products if each.layout and not each.is_channelwise
+    }
     scales: set[Value] = set()  # Not activations, and computed from a weight of that role.
     unscaled: dict[Value, frozenset[int]] = {}
     bypassing: dict[int, str] = {}

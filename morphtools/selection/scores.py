@@ -6,10 +6,11 @@ from collections.abc import Callable, Sequence
 
 import tensorflow as tf
 
-from morphtools.channels.channel_map import Axis, ChannelMap
-from morphtools.costs.products import Product, makers
+from morphtools.channels.channel_map import Axis
+from morphtools.costs.network import Network
+from morphtools.costs.products import makers
 from morphtools.errors import MorphtoolsError
-from morphtools.graph.flat import FlatGraph, Weight
+from morphtools.graph.flat import Weight
 from morphtools.options import Options
 from morphtools.selection import bypasses
 
@@ -49,7 +50,7 @@ class Scoring:
     adjust: Callable[[Reading], Reading] | None = None
 
 
-FindScoring = Callable[[FlatGraph, ChannelMap, Sequence[Product], Options], Scoring]
+FindScoring = Callable[[Network, Options], Scoring]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -66,31 +67,32 @@ def read_weight(weight: Weight) -> tf.Tensor:
     return value if value.dtype == tf.float32 else tf.cast(value, tf.float32)
 
 
-def gamma_sources(graph: FlatGraph, channels: ChannelMap) -> Scoring:
+def gamma_sources(network: Network) -> Scoring:
     """The magnitude of the batch-norm scale (Gordon et al., MorphNet, arXiv 1711.06798)."""
     return Scoring(
-        _vector_sources(graph, channels, "gamma", read_weight),
+        _vector_sources(network, "gamma", read_weight),
         needs="batch-norm gamma",
         remedy="Put batch norms with scale=True after the layers that should shrink, or use "
         'score="group_lasso" or score="gate".',
     )
 
 
-def gate_sources(graph: FlatGraph, channels: ChannelMap) -> Scoring:
+def gate_sources(network: Network) -> Scoring:
     """The probability that a gate is open (Chaudhuri et al., FiGS, arXiv 2006.09581)."""
     return Scoring(
-        _vector_sources(graph, channels, "gate", lambda weight: tf.sigmoid(read_weight(weight))),
+        _vector_sources(network, "gate", lambda weight: tf.sigmoid(read_weight(weight))),
         needs="gate",
         remedy="Insert gates with morphtools.add_gates, morphtools.Gate or morphtools.gate.",
         are_probabilities=True,
     )
 
 
-def kernel_sources(channels: ChannelMap, products: Sequence[Product], measure: Measure) -> Scoring:
+def kernel_sources(network: Network, measure: Measure) -> Scoring:
     """A measure of the part of a kernel that makes each output channel."""
+    channels = network.channels
     stored = [
         each.stored(channels, each.layout.kernel_out)
-        for each in makers(products)
+        for each in makers(network.products)
         if each.layout is not None and not each.layout.is_depthwise
     ]
     sources = [
@@ -129,29 +131,27 @@ def _measured(weight: Weight, axis: int, measure: Measure) -> Reading:
 
 
 def _vector_sources(
-    graph: FlatGraph, channels: ChannelMap, role: str, read: Callable[[Weight], tf.Tensor]
+    network: Network, role: str, read: Callable[[Weight], tf.Tensor]
 ) -> list[Source]:
     def reading(weight: Weight) -> Reading:
         return read(weight), None
 
     return [
-        Source(weight, channels.weights[weight][0], functools.partial(reading, weight))
-        for weight in graph.weights
+        Source(weight, network.channels.weights[weight][0], functools.partial(reading, weight))
+        for weight in network.graph.weights
         if weight.role == role
     ]
 
 
-def _scale(sources: Callable[[FlatGraph, ChannelMap], Scoring], role: str) -> FindScoring:
-    """Makes a score of a weight that scales channels, which is of use only where none gets past."""
-    return lambda graph, channels, products, options: dataclasses.replace(
-        sources(graph, channels), unreliable=bypasses.find(graph, channels, products, role)
+def _scale(sources: Callable[[Network], Scoring], role: str) -> FindScoring:
+    """Makes a score of a scaling weight. Channels that bypass that weight cannot be scored."""
+    return lambda network, options: dataclasses.replace(
+        sources(network), unreliable=bypasses.find(network, role)
     )
 
 
-def _group_lasso(
-    graph: FlatGraph, channels: ChannelMap, products: Sequence[Product], options: Options
-) -> Scoring:
-    return kernel_sources(channels, products, lambda w: group_lasso(w, options.l1_fraction))
+def _group_lasso(network: Network, options: Options) -> Scoring:
+    return kernel_sources(network, lambda w: group_lasso(w, options.l1_fraction))
 
 
 SCORES = {

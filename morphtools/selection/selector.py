@@ -8,11 +8,12 @@ from typing import NamedTuple
 import numpy as np
 
 from morphtools.costs.registry import COSTS
-from morphtools.costs.tpu_cycles import TpuCycles
-from morphtools.selection import budgets
+from morphtools.selection import budgets, masks
 from morphtools.selection.allowed_widths import Widths
 from morphtools.selection.analysis import Analysis
-from morphtools.selection.budgets import Budget, Limit
+from morphtools.selection.budgets import Limit
+from morphtools.selection.ranking import Ranking
+from morphtools.selection.target import Target
 
 # Landing further than this share of the full cost under the budget is worth more tries.
 _TOLERANCE = 0.002
@@ -35,46 +36,40 @@ class Selector:
     """Picks masks over an analysis's channels, among the counts that `Widths` allows.
 
     Args:
-        costs: All that will have a budget, if not the analysis's own alone.
-        takes_harms: Whether the scores to come are what a removal does to the loss, on one scale
-            for all layers.
+        ranking: What the scores to come are from, if not from the analysis's own.
+
+    Attributes:
+        widths: The counts that are allowed.
     """
 
     def __init__(
-        self,
-        analysis: Analysis,
-        scores: np.ndarray,
-        round_to: int = 1,
-        min_width: int = 1,
-        costs: Sequence[str] = (),
-        takes_harms: bool = False,
+        self, analysis: Analysis, target: Target | None = None, ranking: Ranking | None = None
     ) -> None:
-        self._takes_harms = takes_harms
         self._analysis, self._channels = analysis, analysis.channels
-        self._costs = [analysis.cost_named(name) for name in costs or [analysis.cost_name]]
-        self._widths = Widths(analysis, scores, round_to, min_width, self._costs)
-        settings = {"round_to": round_to, "min_width": min_width}
-        self._condition = " and".join(f" {k}={v}" for k, v in settings.items() if v > 1)
+        self._target = target or Target(cost=analysis.cost_name)
+        self._ranking = ranking or analysis.ranking
+        self._costs = [analysis.cost_named(name) for name in self._target.costs]
+        self.widths = Widths(analysis, self._target, self._costs)
 
-    def limits(self, budget: Budget) -> list[Limit]:
-        """Returns the limits that a budget stands for, once they are known to be reachable."""
-        analysis = self._analysis
-        condition = self._condition and f" with{self._condition}"
-        advice = f"Raise the budget, or free the frozen channels:{analysis.describe_frozen()}"
+    def limits(self) -> list[Limit]:
+        """Returns the limits that the budget stands for, once they are known to be reachable."""
+        budget, condition = self._target.budget, self._target.describe_widths()
+        advice = f"Raise the budget, or free the frozen channels:{self._analysis.describe_frozen()}"
         limits = []
-        for name in budgets.cost_names(budget, analysis.cost_name):
-            cost = analysis.cost_named(name)
-            full, lowest = cost(self._channels.sizes), cost(self._widths.floors)
+        for name, cost in zip(self._target.costs, self._costs, strict=True):
+            full, lowest = cost(self._channels.sizes), cost(self.widths.floors)
             given = budget[name] if isinstance(budget, Mapping) else budget
-            target = budgets.absolute(given, full, COSTS[name].unit, lowest, condition, advice)
-            limits.append(Limit(name, cost, full, min(target, full)))
+            most = budgets.absolute(given, full, COSTS[name].unit, lowest, condition, advice)
+            limits.append(Limit(name, cost, full, min(most, full)))
         return limits
 
     def alive(self, scores: np.ndarray) -> np.ndarray:
         """Keeps the channels that score above the threshold, and as few others as it can."""
-        counts = self._widths.round_up(self._analysis.alive_counts(scores), self._channels.sizes)
-        counts = self._without_losses(counts, self._channels.sizes)
-        return self._analysis.best(scores, np.ones(len(scores), bool), counts)
+        counts = self.widths.round_up(
+            masks.alive_counts(self._analysis, scores), self._channels.sizes
+        )
+        counts = self._undo_useless_cuts(counts, self._channels.sizes)
+        return masks.best(self._analysis, scores, np.ones(len(scores), bool), counts)
 
     def approach(self, scores: np.ndarray, keep: np.ndarray, limits: Sequence[Limit]) -> np.ndarray:
         """Drops the least useful of `keep` for as long as some cost stays above its limit."""
@@ -82,7 +77,7 @@ class Selector:
         excess = np.array([max(-limit.room(start), 1e-9) for limit in limits])
         order = self._order(scores, keep, limits, excess)
         taken = max(self._removals_needed(start, order, limits) - 1, 0)
-        return self._analysis.best(scores, keep, self._after(start, order, taken))
+        return masks.best(self._analysis, scores, keep, self._after(start, order, taken))
 
     def fit(self, scores: np.ndarray, keep: np.ndarray, limits: Sequence[Limit]) -> np.ndarray:
         """Drops the least useful of `keep` until every cost is at or just under its limit."""
@@ -100,17 +95,17 @@ class Selector:
             rooms = np.array([limit.room(counts) for limit in limits])
             prices *= np.where(rooms > rooms.min() + _TOLERANCE, 0.1 ** (0.7**trial), 1)
         _, counts, order = min(trials, key=lambda each: each[0])
-        counts = self._without_losses(self._tighten(counts, start, order, limits), start)
-        return self._analysis.best(scores, keep, counts)
+        counts = self._undo_useless_cuts(self._tighten(counts, start, order, limits), start)
+        return masks.best(self._analysis, scores, keep, counts)
 
-    def _without_losses(self, counts: np.ndarray, ceiling: np.ndarray) -> np.ndarray:
+    def _undo_useless_cuts(self, counts: np.ndarray, ceiling: np.ndarray) -> np.ndarray:
         """Undoes each family's cut that saves nothing, as can happen where a cost has steps."""
-        is_settled = not any(isinstance(cost, TpuCycles) for cost in self._costs)
+        is_settled = not any(cost.has_steps for cost in self._costs)
         if not is_settled and all(cost(ceiling) <= cost(counts) for cost in self._costs):
             return ceiling
         while not is_settled:
             is_settled = True
-            for family in self._widths.families:
+            for family in self.widths.families:
                 for wider in self._wider(counts, family, ceiling):
                     if all(cost(wider) <= cost(counts) for cost in self._costs):
                         counts, is_settled = wider, False
@@ -134,7 +129,7 @@ class Selector:
         )
         savings = np.maximum(np.bincount(channels.families, by_group), tiny)
         columns = []
-        for family in self._widths.families:
+        for family in self.widths.families:
             spans = map(channels.span, np.flatnonzero(channels.families == family).tolist())
             ascending = np.array([np.sort(scores[span][keep[span]]) for span in spans], float)
             levels = np.arange(counts[family])[::-1]
@@ -142,25 +137,25 @@ class Selector:
             # Among equals, all families shrink at the same pace.
             keys = is_alive, harms / savings[family], 1 - levels / counts[family]
             table = np.array([np.full(len(levels), family), levels, harms, *keys])
-            columns.append(table[:, levels >= self._widths.floors[family]])
+            columns.append(table[:, levels >= self.widths.floors[family]])
         table = np.hstack(columns)
         families, levels, harms = table[:3, np.lexsort(table[:2:-1])]
         return _Order(families.astype(int), levels.astype(int), harms)
 
     def _harms(self, ascending: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Returns the harm of each removal from a family, and whether it takes an alive channel."""
-        if self._takes_harms:
+        if self._ranking.compares_across_layers:
             return ascending.sum(0), np.ones(ascending.shape[1], bool)
         # Gammas of different layers are on different scales. So a channel's harm is its share of
         # the energy left in its family (Lee et al., LAMP, arXiv 2010.07611).
         energy = (ascending**2).sum(0)
         left = np.maximum(np.cumsum(energy[::-1])[::-1], np.finfo(np.float32).tiny)
-        return energy / left, ascending.max(0) > self._analysis.threshold
+        return energy / left, ascending.max(0) > self._ranking.threshold
 
     def _after(self, counts: np.ndarray, order: _Order, taken: int) -> np.ndarray:
         lowered = counts.copy()
         np.minimum.at(lowered, order.families[:taken], order.levels[:taken])
-        return self._widths.round_up(lowered[self._channels.families], counts)
+        return self.widths.round_up(lowered[self._channels.families], counts)
 
     def _removals_needed(self, counts: np.ndarray, order: _Order, limits: Sequence[Limit]) -> int:
         def fits(taken: int) -> bool:
@@ -195,7 +190,7 @@ class Selector:
             others = order.only(order.families != family)
             for levels in (
                 range(counts[family] + 1, ceiling[family] + 1),
-                range(counts[family] - 1, self._widths.floors[family] - 1, -1),
+                range(counts[family] - 1, self.widths.floors[family] - 1, -1),
             ):
                 if _room(limits, counts) <= _TOLERANCE:
                     return counts
@@ -211,7 +206,7 @@ class Selector:
         self, counts: np.ndarray, family: int, level: int, ceiling: np.ndarray
     ) -> np.ndarray:
         wanted = np.where(self._channels.families == family, level, counts)
-        return self._widths.round_up(wanted, ceiling)
+        return self.widths.round_up(wanted, ceiling)
 
 
 def _changes(moves: Iterable[np.ndarray], family: int, count: int) -> Iterator[np.ndarray]:

@@ -12,9 +12,10 @@ import numpy as np
 import tensorflow as tf
 
 from morphtools.channels.channel_map import ChannelMap
+from morphtools.frontend.calls import Call
 from morphtools.frontend.keras_adapter import KerasGraph
 from morphtools.keras_compat import layer_kinds, libraries, replay
-from morphtools.keras_compat.operations import Call
+from morphtools.keras_compat.protocols import Layer
 from morphtools.surgery import layer_copies
 from morphtools.surgery.surgery import Surgery
 from morphtools.surgery.weight_slices import take
@@ -41,7 +42,7 @@ class Constants:
                     trailing = len(call.inputs[0].shape or ()) - 1 - index
                     self._watched[key] = call, mask.reshape([-1] + [1] * trailing)
 
-    def visit(self, layer: Any, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def visit(self, layer: Layer, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """Runs a layer, and notes what the dead channels add to its output."""
         if id(layer) in self._watched:
             call, mask = self._watched[id(layer)]

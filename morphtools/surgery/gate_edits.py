@@ -1,7 +1,6 @@
 """Puts gates into a Keras model, and folds them away again."""
 
 import functools
-import importlib
 from typing import Any
 
 import numpy as np
@@ -15,14 +14,15 @@ from morphtools.frontend import keras_adapter
 from morphtools.frontend.keras_adapter import KerasGraph
 from morphtools.graph.flat import Value
 from morphtools.keras_compat import gates, layer_kinds, libraries
+from morphtools.keras_compat.protocols import Layer, Model
 from morphtools.surgery import obstacles, optimizer_state
-from morphtools.surgery.surgery import Surgery
+from morphtools.surgery.surgery import Surgery, copy
 
 # For these, scaling the input by a positive number scales the output by the same.
 _HOMOGENEOUS = ("linear", "relu", "leaky_relu")
 
 
-def add_gates(model: Any, *, input_shape: Any = None, **gate_options: Any) -> Any:
+def add_gates(model: Model, *, input_shape: Any = None, **gate_options: Any) -> Any:
     """Returns a copy of a model with a gate on every layer that could shrink, for score="gate".
 
     A gate follows each batch norm, and each convolution or dense layer that has none after it.
@@ -45,8 +45,7 @@ def gated_copy(graph: KerasGraph, channels: ChannelMap, **gate_options: Any) -> 
     """Copies the whole model, with gates wherever it has none yet."""
     readers = graph.readers()
     free = made_groups(find_products(graph, channels)[0]) - channels.frozen.keys()
-    home = "tf_keras_gate" if libraries.is_tf_keras(graph.model) else "gates"
-    gate_class = importlib.import_module(f"morphtools.keras_compat.{home}").Gate
+    gate_class = libraries.gate_class(libraries.is_tf_keras(graph.model))
     added: dict[int, list[Any]] = {}
     for layer, _, _, outputs, _ in graph.calls:
         is_norm = layer_kinds.is_batch_norm(layer)
@@ -69,7 +68,7 @@ def gated_copy(graph: KerasGraph, channels: ChannelMap, **gate_options: Any) -> 
             f"Model {graph.name!r} has no place for a gate: no convolution or dense layer has "
             "output channels that could be removed."
         )
-    return Surgery(graph, channels, np.ones(channels.count, bool), added)
+    return copy(graph, channels, added=added)
 
 
 class Ungating:
@@ -138,7 +137,7 @@ def _gates_with_hosts(graph: KerasGraph) -> list[tuple[Any, Any, Value]]:
     return list(found.values())
 
 
-def _is_homogeneous(layer: Any) -> bool:
+def _is_homogeneous(layer: Layer) -> bool:
     kind = layer_kinds.kind(layer)
     if layer_kinds.is_quantized(layer):
         return False
@@ -149,7 +148,7 @@ def _is_homogeneous(layer: Any) -> bool:
     return layer_kinds.activation(layer) in _HOMOGENEOUS
 
 
-def _scalable_weights(layer: Any) -> list[tuple[Any, int]]:
+def _scalable_weights(layer: Layer) -> list[tuple[Any, int]]:
     """Returns the weights that scale a layer's output channels, each with its axis of those."""
     if layer_kinds.is_batch_norm(layer):
         scale, shift = (layer.gamma, -1), layer.beta

@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 
 from morphtools.channels.channel_map import ChannelMap
+from morphtools.frontend.calls import Call
 from morphtools.graph.flat import Value
 from morphtools.keras_compat import layer_kinds, operations
-from morphtools.keras_compat.operations import Call
 
 
 class Resizer:

@@ -8,11 +8,12 @@ import numpy as np
 
 from morphtools.errors import MorphtoolsError
 from morphtools.keras_compat import layer_kinds, libraries
+from morphtools.keras_compat.protocols import Layer
 
 _PLUGGABLE = ("activation", "constraint", "initializer", "regularizer")
 
 
-def resized(layer: Any, changes: Callable[[dict[str, Any]], dict[str, Any]], is_cut: bool) -> Any:
+def resized(layer: Layer, changes: Callable[[dict[str, Any]], dict[str, Any]], is_cut: bool) -> Any:
     """Returns a new stock layer, from the config of `layer` with some `changes`."""
     config = _config(layer)
     config.pop("batch_input_shape", None)
@@ -30,7 +31,7 @@ def resized(layer: Any, changes: Callable[[dict[str, Any]], dict[str, Any]], is_
 
 
 @contextlib.contextmanager
-def starting_at_zero(layer: Any) -> Iterator[None]:
+def starting_at_zero(layer: Layer) -> Iterator[None]:
     """Keeps a stock layer from drawing a random kernel, which is about to be overwritten."""
     own = vars(layer).get("kernel_initializer") if layer_kinds.has_kernel(layer) else None
     if own is not None:
@@ -42,7 +43,7 @@ def starting_at_zero(layer: Any) -> Iterator[None]:
             vars(layer)["kernel_initializer"] = own
 
 
-def unchanged(layer: Any) -> Any:
+def unchanged(layer: Layer) -> Any:
     """Returns a copy of a layer of any class, which shares no weight with it."""
     if not libraries.is_layer(layer) or not any(
         libraries.weights_of(each) or hasattr(each, "seed_generator")
@@ -67,7 +68,7 @@ def unchanged(layer: Any) -> Any:
         raise cannot_copy(layer, cause) from error
 
 
-def detached(layer: Any, **attributes: Any) -> Any:
+def detached(layer: Layer, **attributes: Any) -> Any:
     """Returns a layer with the very attributes of `layer` but for these, in no model's graph."""
     twin = object.__new__(type(layer))
     records = {name: [] for name in libraries.of(layer).CALL_RECORDS}  # type: ignore[var-annotated]
@@ -75,7 +76,7 @@ def detached(layer: Any, **attributes: Any) -> Any:
     return twin
 
 
-def cannot_copy(layer: Any, cause: str) -> MorphtoolsError:
+def cannot_copy(layer: Layer, cause: str) -> MorphtoolsError:
     """Returns the error for a layer that its config does not rebuild."""
     return MorphtoolsError(
         f"Layer {layer.name!r} ({type(layer).__name__}) cannot be copied into the smaller model. "
@@ -83,7 +84,7 @@ def cannot_copy(layer: Any, cause: str) -> MorphtoolsError:
     )
 
 
-def _config(layer: Any) -> dict[str, Any]:
+def _config(layer: Layer) -> dict[str, Any]:
     config = dict(layer.get_config())
     if libraries.is_custom(layer):
         return config
@@ -92,7 +93,7 @@ def _config(layer: Any) -> dict[str, Any]:
     return config | {key: getattr(layer, key) for key in keys}
 
 
-def _by_attributes(layer: Any) -> Any:
+def _by_attributes(layer: Layer) -> Any:
     internals, parts = libraries.of(layer), libraries.sublayers(layer)
     # A Keras layer would copy itself by saving itself, so deepcopy is given an empty one to fill.
     memo: dict[int, Any] = {id(part): object.__new__(type(part)) for part in parts}

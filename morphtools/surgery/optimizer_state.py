@@ -10,6 +10,7 @@ import keras
 import numpy as np
 
 from morphtools.keras_compat import libraries
+from morphtools.keras_compat.protocols import Model
 from morphtools.surgery.surgery import Surgery
 from morphtools.surgery.weight_slices import take
 
@@ -23,18 +24,19 @@ class _Slot(NamedTuple):
     axes: list[int]
 
 
-def is_compiled(model: Any) -> bool:
+def is_compiled(model: Model) -> bool:
     """Returns whether `compile` was called on a model."""
     return libraries.of(model).compile_arguments(model) is not None
 
 
-def compile_afresh(model: Any, original: Any, twins: Twins, optimizer: Any = None) -> None:
+def compile_afresh(model: Model, original: Any, twins: Twins, optimizer: Any = None) -> None:
     """Compiles `model` as `original` is, with a stateless copy of `optimizer` or of its own.
 
     `twins` pairs the original's weights with their copies in `model`.
     """
     internals = libraries.of(model)
     arguments = internals.compile_arguments(original)
+    assert arguments is not None
     optimizer = optimizer or original.optimizer
     with model.distribute_strategy.scope():
         # Metrics hold state, so each model gets its own.
@@ -90,7 +92,7 @@ def _is_average(slot: _Slot) -> bool:
     return re.search(r"^average/|_average(_\d+)?$", slot.variable.name) is not None
 
 
-def _slots(model: Any) -> dict[int, list[_Slot]] | None:
+def _slots(model: Model) -> dict[int, list[_Slot]] | None:
     """Returns the optimizer's variables by the id of their weight, and the rest by None's id.
 
     Optimizers keep no record of that. So this builds the same optimizer on stand-in weights, whose

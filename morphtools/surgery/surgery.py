@@ -7,10 +7,12 @@ import keras
 import numpy as np
 
 from morphtools.channels.channel_map import ChannelMap
+from morphtools.channels.propagation import map_channels
 from morphtools.errors import MorphtoolsError
+from morphtools.frontend.calls import Call
 from morphtools.frontend.keras_adapter import KerasGraph
 from morphtools.keras_compat import libraries, operations
-from morphtools.keras_compat.operations import Call
+from morphtools.keras_compat.protocols import Layer, Model, Variable
 from morphtools.surgery import layer_copies
 from morphtools.surgery.layer_configs import Resizer
 from morphtools.surgery.weight_slices import Kept, kept_parts, kept_shape, take
@@ -56,20 +58,20 @@ class Surgery:
             self.model = self._rebuild(graph.model, None)
             self._copy_state(graph.model)
 
-    def kept(self, weight: Any) -> Kept:
+    def kept(self, weight: Variable) -> Kept:
         """Returns the part that stays of one of the original's weights."""
         return self._kept.get(id(libraries.unwrapped(weight)), {})
 
-    def copy_of(self, layer: Any) -> Any:
+    def copy_of(self, layer: Layer) -> Any:
         """Returns what one of the original's layers has become."""
         return self._copies[id(layer)]
 
-    def edit(self, weight: Any, change: Callable[[np.ndarray], np.ndarray]) -> None:
+    def edit(self, weight: Variable, change: Callable[[np.ndarray], np.ndarray]) -> None:
         """Changes the values of one of the new model's weights."""
         weight.assign(change(weight.numpy()))
         self.edits.setdefault(id(weight), []).append(change)
 
-    def _rebuild(self, model: Any, arguments: Any) -> Any:
+    def _rebuild(self, model: Model, arguments: Any) -> Any:
         """Rebuilds a model. A nested one takes its input widths from its `arguments`."""
         structure = self._internals.input_structure(model)
         originals = keras.tree.flatten(structure)
@@ -103,7 +105,7 @@ class Surgery:
             shape = (shape[0], *(old if None in (old, new) else new for old, new in pairs))
         return self._internals.input_like(original, shape)
 
-    def _call(self, layer: Any, *args: Any, **kwargs: Any) -> Any:
+    def _call(self, layer: Layer, *args: Any, **kwargs: Any) -> Any:
         if id(layer) in self._dropped:
             output = args[0] if args else kwargs["inputs"]
         else:
@@ -123,11 +125,11 @@ class Surgery:
             output = follower(output)
         return output
 
-    def _stand_ins(self, layer: Any) -> list[Any]:
+    def _stand_ins(self, layer: Layer) -> list[Any]:
         own = [] if id(layer) in self._dropped else [self._copies[id(layer)]]
         return [*own, *self._added.get(id(layer), ())]
 
-    def _copy_leaf(self, layer: Any, call: Call | None) -> Any:
+    def _copy_leaf(self, layer: Layer, call: Call | None) -> Any:
         # An operation of tf_keras gets its sizes with each call, and may have no config.
         if call is None or (operations.name(layer) and libraries.is_tf_keras(layer)):
             return layer_copies.unchanged(layer)
@@ -155,10 +157,10 @@ class Surgery:
                         f"the cut, where {mask.sum()} stay. Leave it whole: keep=[{call.name!r}]."
                     )
 
-    def _shape(self, weight: Any) -> list[int]:
+    def _shape(self, weight: Variable) -> list[int]:
         return kept_shape(weight.shape, self.kept(weight))
 
-    def _copy_state(self, model: Any) -> None:
+    def _copy_state(self, model: Model) -> None:
         # Parents come first, because setting `trainable` overwrites it on all children.
         for layer in libraries.sublayers(model):
             copy = self._copies.get(id(layer))
@@ -179,7 +181,7 @@ class Surgery:
                 if type(part).__name__ == "Normalization":
                     part.finalize_state()
 
-    def _copy_weights(self, layer: Any, copy: Any) -> None:
+    def _copy_weights(self, layer: Layer, copy: Any) -> None:
         olds, news = libraries.weights_of(layer), libraries.weights_of(copy)
         expected, found = list(map(self._shape, olds)), [list(weight.shape) for weight in news]
         if found != expected:
@@ -190,3 +192,9 @@ class Surgery:
             if isinstance(old, keras.Variable):
                 new.trainable = old.trainable
             self.twins.append((old, new))
+
+
+def copy(graph: KerasGraph, channels: ChannelMap | None = None, **changes: Any) -> Surgery:
+    """Copies a model with all its channels. `changes` are those of `Surgery`."""
+    channels = channels or map_channels(graph)
+    return Surgery(graph, channels, np.ones(channels.count, bool), **changes)

@@ -7,10 +7,10 @@ from typing import Any
 
 import tensorflow as tf
 
-from morphtools._util import json_state, tf_internals
-from morphtools.errors import MorphtoolsError
+from morphtools._util import files, json_state, tf_internals
+from morphtools.errors import MorphtoolsError, first_line
 from morphtools.io.restore import restore
-from morphtools.training.cost_ramp import Steering
+from morphtools.training.cost_ramp import CostRamp
 from morphtools.training.workers import Workers
 
 _KEY = "run/.ATTRIBUTES/py_state"
@@ -30,8 +30,8 @@ class RunState(json_state.JsonState):
         cut: Once the model is cut, the output shift and the logits that its gates had.
     """
 
-    def __init__(self, settings: dict[str, Any], origin: str, steering: Steering) -> None:
-        self._settings, self._steering = settings, steering
+    def __init__(self, settings: dict[str, Any], origin: str, ramp: CostRamp) -> None:
+        self._settings, self._ramp = settings, ramp
         self.step, self.seed, self.origin = 0, random.getrandbits(31), origin
         self.history: list[dict[str, float]] = []
         self.metrics_before: dict[str, float] = {}
@@ -41,12 +41,12 @@ class RunState(json_state.JsonState):
         return self._settings
 
     def state(self) -> dict[str, Any]:
-        return {name: getattr(self, name) for name in _SAVED} | {"steering": self._steering.state()}
+        return {name: getattr(self, name) for name in _SAVED} | {"steering": self._ramp.state()}
 
     def set_state(self, state: dict[str, Any]) -> None:
         for name in _SAVED:
             setattr(self, name, state[name])
-        self._steering.set_state(state["steering"])
+        self._ramp.set_state(state["steering"])
 
 
 class Checkpoints:
@@ -85,7 +85,7 @@ class Checkpoints:
         except (tf.errors.OpError, IndexError, RuntimeError, ValueError) as error:
             raise MorphtoolsError(
                 f"{self._folder} cannot be used for the checkpoints of a shrink run. Choose "
-                f"another folder. TensorFlow says: {str(error).strip().splitlines()[0]}"
+                f"another folder. TensorFlow says: {first_line(error)}"
             ) from error
         if problems := self._state.differences(saved):
             advice = "Repeat that run as it was, or delete that folder to start anew"
@@ -124,13 +124,9 @@ class Checkpoints:
             )
         if self._manager is None or not self._workers.is_chief:
             return
-        try:
+        with files.reworded(f"Cannot write a checkpoint to {self._folder}"):
             # The cut comes between two steps, and must not overwrite the checkpoint before it.
             self._manager.save(self._state.step + (self._state.cut is not None))
-        except tf.errors.OpError as error:
-            raise MorphtoolsError(
-                f"Cannot write a checkpoint to {self._folder}: {error.message}"
-            ) from error
 
 
 def _host_copy(variable: tf.Variable) -> tf.Variable:

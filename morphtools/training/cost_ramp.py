@@ -2,15 +2,17 @@
 
 import dataclasses
 import math
-from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
-from morphtools.selection.analysis import Analysis
+from morphtools.selection import masks
+from morphtools.selection.analysis import WeightAnalysis
 from morphtools.selection.budgets import Limit
+from morphtools.selection.ranking import Ranking
 from morphtools.selection.selector import Selector
+from morphtools.selection.target import Target
 from morphtools.training.fader import Fader
 from morphtools.training.saliency import Saliency
 from morphtools.training.strength import Strength
@@ -21,7 +23,7 @@ _FADE_STEPS = 30
 _SALIENCY_STEPS = 30
 
 
-class Steering:
+class CostRamp:
     """Runs the part of training that comes before the cut.
 
     In each round the least useful channels are chosen until the cost of the rest is on a geometric
@@ -30,7 +32,6 @@ class Steering:
     Args:
         steps: The number of training steps until the cut.
         method: "saliency" or "regularizer".
-        loss_scale: The size of the loss, which the regularizer's strength is measured against.
 
     Attributes:
         keep: The mask of channels that have not been chosen.
@@ -42,18 +43,15 @@ class Steering:
 
     def __init__(
         self,
-        analysis: Analysis,
-        selector: Selector,
-        limits: Sequence[Limit],
+        analysis: WeightAnalysis,
+        target: Target,
         steps: int,
         method: str,
-        loss_scale: float,
     ) -> None:
-        self._analysis, self._selector, self._limits = analysis, selector, limits
+        self._analysis = analysis
         fade_steps = max(1, min(_FADE_STEPS, steps // 4))
         self._ramp_steps = steps - fade_steps
         self._interval = max(1, self._ramp_steps // _ROUNDS)
-        self._has_work = any(each.budget < each.full for each in limits)
         self.keep = np.ones(analysis.channels.count, bool)
         self.ranks = analysis.scores().astype(float)
         self.costs: list[tuple[int, float]] = []
@@ -64,11 +62,15 @@ class Steering:
             self.fader = Fader(analysis, fade_steps)
             if method == "saliency":
                 span = max(_SALIENCY_STEPS, self._interval)
-                self.saliency = Saliency(analysis, analysis.score_name == "gamma", span)
+                self.saliency = Saliency(analysis, span)
             else:
-                self.strength = Strength(analysis, loss_scale)
-                if not self._has_work:
-                    self.strength.stop()
+                self.strength = Strength(analysis)
+        self.ranking: Ranking = self.saliency or analysis.ranking
+        self._selector = Selector(analysis, target, self.ranking)
+        self.limits = self._selector.limits()
+        self._has_work = any(each.budget < each.full for each in self.limits)
+        if self.strength and not self._has_work:
+            self.strength.stop()
 
     @property
     def cost(self) -> float:
@@ -82,7 +84,7 @@ class Steering:
     def status(self) -> str:
         """Returns the cost against the budget, as shares of the full cost."""
         full = self._analysis.full_cost
-        return f"cost {self.cost / full:.1%} (budget {self._limits[0].budget / full:.1%})"
+        return f"cost {self.cost / full:.1%} (budget {self.limits[0].budget / full:.1%})"
 
     def variables(self) -> dict[str, list[tf.Variable]]:
         """Returns what a step changes."""
@@ -116,17 +118,15 @@ class Steering:
 
     def run_round(self, step: int) -> None:
         """Sets the strength, and chooses the channels that start to fade at this step."""
-        scores, is_last = self._analysis.scores(), step == self._ramp_steps
+        scores, is_last = self._analysis.scores(self.ranking.scores()), step == self._ramp_steps
         if self.strength and is_last:
             self.strength.stop()
         elif self.strength:
-            alive = self._analysis.alive_counts(np.where(self.keep, scores, 0))
+            alive = masks.alive_counts(self._analysis, np.where(self.keep, scores, 0))
             last, now = self._ramp(step - self._interval), self._ramp(step)
             self.strength.steer(alive, last, now, self._interval / self._ramp_steps)
-        if self.saliency:
-            scores = self.saliency.harms(scores)
         if is_last:
-            keep = self._selector.fit(scores, self.keep, self._limits)
+            keep = self._selector.fit(scores, self.keep, self.limits)
         else:
             keep = self._selector.approach(scores, self.keep, self._ramp(step))
         self.ranks[self.keep] = scores[self.keep]
@@ -138,6 +138,6 @@ class Steering:
         progress = step / self._ramp_steps
         return [
             dataclasses.replace(each, budget=each.full * (each.budget / each.full) ** progress)
-            for each in self._limits
+            for each in self.limits
             if each.budget < each.full
         ]

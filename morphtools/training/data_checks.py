@@ -11,12 +11,13 @@ import tensorflow as tf
 
 from morphtools.errors import MorphtoolsError, cause_of
 from morphtools.keras_compat import libraries
-from morphtools.training.teacher import blurred
+from morphtools.keras_compat.protocols import Model
+from morphtools.training.teacher import batch_mean
 
 _WHITE = 255
 
 
-def example_shapes(model: Any, x: Any, argument: str) -> list[tuple[int, ...]]:
+def example_shapes(model: Model, x: Any, argument: str) -> list[tuple[int, ...]]:
     """Returns the shape of one example for each model input, once it is known that they fit."""
     structure = libraries.of(model).input_structure(model)
     inputs = keras.tree.flatten(structure)
@@ -48,7 +49,7 @@ def example_shapes(model: Any, x: Any, argument: str) -> list[tuple[int, ...]]:
     return [shape[1:] for shape in shapes]
 
 
-def label_form(model: Any) -> str | None:
+def label_form(model: Model) -> str | None:
     """Returns "sparse", "categorical" or "binary", for a stock loss whose name starts with one."""
     loss = model.loss
     if not isinstance(loss, str):
@@ -58,7 +59,7 @@ def label_form(model: Any) -> str | None:
     return next(forms, None)
 
 
-def with_fitting_labels(data: Any, model: Any, argument: str) -> Any:
+def with_fitting_labels(data: Any, model: Model, argument: str) -> Any:
     """Turns a classifier's array of labels from integers to one-hot or back, as its loss needs."""
     form, shape = label_form(model), tuple(model.outputs[0].shape)
     is_plain = isinstance(data, tuple | list) and len(data) > 1 and isinstance(data[1], np.ndarray)
@@ -83,8 +84,8 @@ def with_fitting_labels(data: Any, model: Any, argument: str) -> Any:
     return data[0], y, *data[2:]
 
 
-def loss_scale(model: Any, batch: tuple[Any, Any, Any], argument: str) -> float:
-    """Tries the loss on a batch, and returns that of knowing nothing: of one guess for all of it.
+def loss_scale(model: Model, batch: tuple[Any, Any, Any], argument: str) -> float:
+    """Tries the loss on a batch, and returns that of a constant predictor.
 
     The model's own loss would not do as a scale: on data that it has learnt, it is near zero.
     """
@@ -92,13 +93,13 @@ def loss_scale(model: Any, batch: tuple[Any, Any, Any], argument: str) -> float:
 
     def losses(inputs: Any) -> list[float]:
         outputs = model(inputs, training=False)
-        tried = outputs, keras.tree.map_structure(blurred, outputs)
+        tried = outputs, keras.tree.map_structure(batch_mean, outputs)
         loss_of = libraries.of(model).loss_on_host
         return [float(loss_of(model, inputs, y, each, sample_weight)) for each in tried]
 
     try:
         with model.distribute_strategy.scope(), data_errors():
-            own, guessed = losses(x)
+            own, constant = losses(x)
             scaled = losses(tf.cast(x, tf.float32) / _WHITE) if _are_pixels(x, model) else None
             model.reset_metrics()
     except MorphtoolsError:
@@ -114,10 +115,10 @@ def loss_scale(model: Any, batch: tuple[Any, Any, Any], argument: str) -> float:
             f"by {_WHITE}. Divide them, or add `rescale: 1/{_WHITE}` to the run config."
         )
     replicas = model.distribute_strategy.num_replicas_in_sync
-    return abs(guessed) * replicas if 0 < abs(guessed) < math.inf else 1.0
+    return abs(constant) * replicas if 0 < abs(constant) < math.inf else 1.0
 
 
-def _are_pixels(x: Any, model: Any) -> bool:
+def _are_pixels(x: Any, model: Model) -> bool:
     if not isinstance(x, tf.Tensor) or not tf.as_dtype(model.inputs[0].dtype).is_floating:
         return False
     return x.shape.rank > 2 and np.min(x) >= 0 and _WHITE / 4 < np.max(x) <= _WHITE

@@ -37,13 +37,10 @@ class Fader:
                 is_summed = weight.variable.trainable and not summed.isdisjoint(axis.groups)
                 if weight.role in ("gamma", "beta") or is_summed:
                     places.append((weight, along(weight, index, axis.ids)))
-        is_prunable = np.repeat(
-            np.isin(np.arange(len(channels.sizes)), analysis.prunable), channels.sizes
-        )
         # By the bytes of an array of channels, the weights that it broadcasts to, and its shape.
         self._targets: dict[bytes, dict[tuple[Weight, tuple[int, ...]], None]] = {}
         for weight, ids in places:
-            if is_prunable[ids].any():
+            if analysis.is_prunable[ids].any():
                 self._targets.setdefault(ids.astype(int).tobytes(), {})[weight, ids.shape] = None
         pieces = [np.frombuffer(key, int) for key in self._targets]
         self._ids, self._lengths = np.concatenate(pieces), [len(each) for each in pieces]

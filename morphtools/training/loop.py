@@ -8,7 +8,8 @@ import tensorflow as tf
 
 from morphtools import tpu_util
 from morphtools.keras_compat import libraries
-from morphtools.training.cost_ramp import Steering
+from morphtools.keras_compat.protocols import Model
+from morphtools.training.cost_ramp import CostRamp
 from morphtools.training.teacher import Teacher
 
 
@@ -18,19 +19,19 @@ class Loop:
     Args:
         model: A compiled model.
         batch: One batch of the data, to size the metrics by.
-        steering: Takes part in each training step until the cut. Its penalty is not in the logs.
+        ramp: Takes part in each training step until the cut. Its penalty is not in the logs.
         teacher: Adds to what is minimized, and not to the logs.
     """
 
     def __init__(
         self,
-        model: Any,
+        model: Model,
         batch: Any,
-        steering: Steering | None = None,
+        ramp: CostRamp | None = None,
         teacher: Teacher | None = None,
     ) -> None:
         self.model = model
-        self._steering, self._teacher = steering, teacher
+        self._ramp, self._teacher = ramp, teacher
         self._strategy, self._internals = model.distribute_strategy, libraries.of(model)
         with self._strategy.scope():
             self._loss = self._internals.LIBRARY.metrics.Mean()
@@ -56,7 +57,7 @@ class Loop:
             "optimizer": self._internals.optimizer_variables(self.model.optimizer),
             "metrics": [v for each in (self._loss, *self.model.metrics) for v in each.variables],
         }
-        parts |= self._steering.variables() if self._steering else {}
+        parts |= self._ramp.variables() if self._ramp else {}
         parts |= {"teacher": [self._teacher.lead]} if self._teacher else {}
         return {name: list(map(libraries.unwrapped, part)) for name, part in parts.items()}
 
@@ -122,10 +123,10 @@ class Loop:
         tf.while_loop(lambda taken: taken < count, step, [tf.constant(0)], parallel_iterations=1)
 
     def _train(self, batch: Any) -> None:
-        steering, teacher = self._steering, self._teacher
-        saliency = steering.saliency if steering else None
+        ramp, teacher = self._ramp, self._teacher
+        saliency = ramp.saliency if ramp else None
         watched, values = (saliency.watched, saliency.values()) if saliency else ([], [])
-        # By who takes them in, this replica's part of some sums.
+        # This replica's values, keyed by the object that receives their sum.
         parts: dict[Any, tf.Tensor] = {}
         if teacher:
             taught, teachers_loss = teacher.answer(*keras.utils.unpack_x_y_sample_weight(batch))
@@ -135,20 +136,20 @@ class Loop:
             if teacher:
                 parts[teacher] = tf.cast(loss, tf.float32) - teachers_loss
                 loss = teacher.mix(loss, predictions, taught)
-            if steering and steering.strength:
-                loss += tf.cast(self._own_part_of(steering.strength.penalty()), loss.dtype)
+            if ramp and ramp.strength:
+                loss += tf.cast(self._own_part_of(ramp.strength.penalty()), loss.dtype)
         weights, optimizer = self.model.trainable_weights, self.model.optimizer
         gradients = self._internals.minimize(optimizer, loss, weights, tape, watched)
         if saliency:
             parts[saliency] = saliency.slopes(values, gradients)
 
         def finish(strategy: tf.distribute.Strategy, *all_parts: Any) -> None:
-            for taker, each in zip(parts, all_parts, strict=True):
-                taker.update(strategy.reduce("SUM", each, axis=None))
-            if steering:
-                steering.fader.step()
+            for receiver, each in zip(parts, all_parts, strict=True):
+                receiver.update(strategy.reduce("SUM", each, axis=None))
+            if ramp:
+                ramp.fader.step()
 
-        if steering or teacher:
+        if ramp or teacher:
             tf.distribute.get_replica_context().merge_call(finish, tuple(parts.values()))
 
     def _own_part_of(self, penalty: tf.Tensor) -> tf.Tensor:

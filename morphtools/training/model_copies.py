@@ -11,8 +11,9 @@ from morphtools.channels.propagation import map_channels
 from morphtools.errors import MorphtoolsError, check_amount
 from morphtools.frontend import keras_adapter
 from morphtools.keras_compat import libraries
+from morphtools.keras_compat.protocols import Model, Optimizer
 from morphtools.surgery import gate_edits, optimizer_state
-from morphtools.surgery.surgery import Surgery
+from morphtools.surgery.surgery import Surgery, copy
 from morphtools.training.data_checks import data_errors
 from morphtools.training.loop import Loop
 from morphtools.training.teacher import Teacher
@@ -25,7 +26,7 @@ _ANY_SIZE = 256
 _TRIAL_EXAMPLES, _TRIAL_BATCHES = 256, 8
 
 
-def check_trainable(model: Any) -> None:
+def check_trainable(model: Model) -> None:
     """Raises unless the model has a loss and something to train."""
     if not optimizer_state.is_compiled(model):
         raise MorphtoolsError(
@@ -41,19 +42,15 @@ def check_trainable(model: Any) -> None:
 
 def working_copy(graph: keras_adapter.KerasGraph, with_gates: bool) -> Surgery:
     """Copies the whole model, for the run to train."""
-    channels = map_channels(graph)
-    if with_gates:
-        return gate_edits.gated_copy(graph, channels)
-    return Surgery(graph, channels, np.ones(channels.count, bool))
+    return gate_edits.gated_copy(graph, map_channels(graph)) if with_gates else copy(graph)
 
 
-def in_precision(model: Any, policy: str) -> Any:
+def in_precision(model: Model, policy: str) -> Any:
     """Copies a compiled model, with this dtype policy for all stock layers but the last."""
     # The sizes that it leaves open have no bearing on a copy that keeps every channel.
     shapes = [tuple(size or _ANY_SIZE for size in each.shape[1:]) for each in model.inputs]
     graph = keras_adapter.trace(model, shapes)
-    channels = map_channels(graph)
-    copying = Surgery(graph, channels, np.ones(channels.count, bool), policy=policy)
+    copying = copy(graph, policy=policy)
     optimizer_state.compile_afresh(copying.model, model, copying.twins)
     return copying.model
 
@@ -80,7 +77,7 @@ def teacher_for(
     if distill and not teacher.knows_something:
         raise MorphtoolsError(
             f"Model {graph.model.name!r} has nothing to teach: on the first batches its loss is "
-            "not far below that of one guess for a whole batch. Train it first, shuffle the data, "
+            "not far below that of a constant predictor. Train it first, shuffle the data, "
             "or leave out distill."
         )
     return teacher if teacher.knows_something else None
@@ -95,7 +92,7 @@ def _plain_copy(graph: keras_adapter.KerasGraph) -> Any:
 
 
 def optimizer_for(
-    model: Any, optimizer: Any, learning_rate: float | None, steps: int, share: float
+    model: Model, optimizer: Optimizer, learning_rate: float | None, steps: int, share: float
 ) -> Any:
     """Returns the optimizer whose settings the run uses. `share` of the cost is to be left."""
     optimizers = libraries.of(model).LIBRARY.optimizers
@@ -117,7 +114,7 @@ def optimizer_for(
     return optimizers.Adam(schedule)
 
 
-def digest(model: Any) -> str:
+def digest(model: Model) -> str:
     """Returns a fingerprint of a model's weights."""
     hashed = hashlib.sha256()
     for weight in libraries.weights_of(model):

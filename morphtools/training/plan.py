@@ -6,13 +6,14 @@ from typing import Any
 
 from morphtools.errors import MorphtoolsError, check_count, look_up
 from morphtools.frontend import keras_adapter
+from morphtools.keras_compat.protocols import Model
 from morphtools.options import parse_options
-from morphtools.selection import budgets
-from morphtools.selection.analysis import Analysis
-from morphtools.selection.selector import Selector
+from morphtools.selection.analysis import by_weights
+from morphtools.selection.target import Target
 from morphtools.surgery import obstacles, optimizer_state
-from morphtools.training import data, data_checks, model_copies
-from morphtools.training.cost_ramp import Steering
+from morphtools.training import model_copies
+from morphtools.training.cost_ramp import CostRamp
+from morphtools.training.feed import Feed
 
 _SHARE_BEFORE_CUT = {"saliency": 0.3, "regularizer": 0.5}
 # A gate, or a user's own score, is there to be trained or to rank channels itself.
@@ -23,14 +24,11 @@ _SCORES_WITH_SALIENCY = ("gamma", "group_lasso")
 class Settings:
     """The arguments of `shrink` that settle what it does to the model."""
 
-    budget: budgets.Budget
+    target: Target
     epochs: int
-    cost: str
     score: str
     method: str | None
     distill: bool | None
-    round_to: int
-    min_width: int
     learning_rate: float | None
     batch_size: int
     steps_per_epoch: int | None
@@ -51,66 +49,54 @@ class Plan:
     """A run that is ready for its first step.
 
     Attributes:
-        batch: The first training batch, as (x, y, sample_weight).
         given: The graph of the model that was given.
         copying: Made the copy that the run trains.
     """
 
-    def __init__(self, model: Any, train: Any, validation: Any, settings: Settings) -> None:
+    def __init__(self, model: Model, train: Any, validation: Any, settings: Settings) -> None:
         self.model, self.settings, score = model, settings, settings.score
-        costs = budgets.cost_names(settings.budget, settings.cost)
+        costs = settings.target.costs
         options = parse_options(settings.options, score, *costs)
         self.method = _method(settings)
         obstacles.check(model)
         model_copies.check_trainable(model)
 
-        train = data_checks.with_fitting_labels(train, model, "train")
-        self.training = data.for_training(train, settings.batch_size, settings.steps_per_epoch)
-        data.check_split(self.training, model.distribute_strategy.num_replicas_in_sync)
-        self.batch = data.first_batch(self.training.batches(0, 0), "train")
-        shapes = data_checks.example_shapes(model, self.batch[0], "train")
-        self.validation = None
-        if validation is not None:
-            validation = data_checks.with_fitting_labels(validation, model, "validation_data")
-            self.validation = data.for_validation(validation, settings.batch_size)
-            held_out = data.first_batch(self.validation, "validation_data")
-            data_checks.example_shapes(model, held_out[0], "validation_data")
-
-        self.steps = settings.epochs * self.training.steps_per_epoch
+        self.feed = feed = Feed(
+            model, train, validation, settings.batch_size, settings.steps_per_epoch
+        )
+        self.steps = settings.epochs * feed.training.steps_per_epoch
         self.steps_before_cut = math.ceil(self.steps * _SHARE_BEFORE_CUT[self.method])
-        self.given = keras_adapter.trace(model, shapes)
+        self.given = keras_adapter.trace(model, feed.shapes)
         self.copying = model_copies.working_copy(self.given, with_gates=score == "gate")
         copy = self.copying.model
-        graph = keras_adapter.trace(copy, shapes)
-        self.analysis = analysis = Analysis(graph, score, costs[0], options=options)
-        widths = settings.round_to, settings.min_width
-        selector = Selector(analysis, analysis.scores(), *widths, costs, self.method == "saliency")
-        self.limits = selector.limits(settings.budget)
+        graph = keras_adapter.trace(copy, feed.shapes)
+        self.analysis = by_weights(graph, score, costs[0], options=options)
+        self.ramp = CostRamp(self.analysis, settings.target, self.steps_before_cut, self.method)
+        self.limits = self.ramp.limits
 
         share = min(each.budget / (each.full or 1) for each in self.limits)
         self._optimizer = model_copies.optimizer_for(
             model, settings.optimizer, settings.learning_rate, self.steps, share
         )
         optimizer_state.compile_afresh(copy, model, self.copying.twins, self._optimizer)
-        scale = data_checks.loss_scale(copy, self.batch, "train")
-        if validation is not None:
-            data_checks.loss_scale(copy, held_out, "validation_data")
-        self.steering = Steering(
-            analysis, selector, self.limits, self.steps_before_cut, self.method, scale
-        )
+        scale = feed.loss_scale(copy)
+        if self.ramp.strength:
+            self.ramp.strength.scale_to(scale)
         self.teacher = model_copies.teacher_for(
-            self.given, self.training.batches(0, 0), settings.distill
+            self.given, feed.training.batches(0, 0), settings.distill
         )
 
     def identity(self) -> dict[str, Any]:
         """Returns what a run must share with the one whose checkpoint it resumes."""
-        same = ("epochs", "round_to", "min_width", "learning_rate", "distill")
+        same = ("epochs", "learning_rate", "distill")
         return {
             **self.analysis.identity(),
             **{f"budget of {each.name}": each.budget for each in self.limits},
             **{name: getattr(self.settings, name) for name in same},
+            "round_to": self.settings.target.round_to,
+            "min_width": self.settings.target.min_width,
             "method": self.method,
-            "steps_per_epoch": self.training.steps_per_epoch,
+            "steps_per_epoch": self.feed.training.steps_per_epoch,
             "optimizer": type(self._optimizer).__name__,
             "prunable groups": self.analysis.prunable,
         }

@@ -17,7 +17,7 @@ _SECONDS_BETWEEN_SAVES = 600
 
 
 class Run:
-    """Feeds batches to a loop, lets the steering act between them, and logs and saves each epoch.
+    """Feeds batches to a loop, lets the ramp act between them, and logs and saves each epoch.
 
     Attributes:
         batches: The endless stream of training batches.
@@ -27,9 +27,9 @@ class Run:
         self, plan: Plan, progress: Progress, state: RunState, checkpoints: Checkpoints
     ) -> None:
         strategy = plan.model.distribute_strategy
-        dataset = plan.training.batches(state.seed, state.step)
+        dataset = plan.feed.training.batches(state.seed, state.step)
         self.batches = iter(strategy.experimental_distribute_dataset(dataset))
-        self._plan, self._steering, self._progress = plan, plan.steering, progress
+        self._plan, self._ramp, self._progress = plan, plan.ramp, progress
         self._state, self._checkpoints, self._workers = state, checkpoints, Workers(strategy)
 
     def train(self, loop: Loop, until: int) -> None:
@@ -45,20 +45,22 @@ class Run:
 
     def _advance(self, loop: Loop, until: int) -> bool:
         """Takes the steps of one call from the host, and returns whether they end an epoch."""
-        state, plan, steering = self._state, self._plan, self._steering
-        if steering.is_due(state.step):
-            steering.run_round(state.step)
-        left_in_epoch = plan.training.steps_per_epoch - state.step % plan.training.steps_per_epoch
-        due = steering.steps_until_due(state.step)
+        state, plan, ramp = self._state, self._plan, self._ramp
+        if ramp.is_due(state.step):
+            ramp.run_round(state.step)
+        left_in_epoch = (
+            plan.feed.training.steps_per_epoch - state.step % plan.feed.training.steps_per_epoch
+        )
+        due = ramp.steps_until_due(state.step)
         count = int(min(plan.settings.steps_per_call, left_in_epoch, until - state.step, due))
         self._take_steps(loop, count)
         state.step += count
         # Reading a metric is a collective op, so no worker may skip it by its own clock.
         logs = self._checked_logs(loop)
-        self._progress.update(state.step, logs, steering.status())
+        self._progress.update(state.step, logs, ramp.status())
         if count == left_in_epoch:
             self._end_epoch(loop, logs)
-        logs = state.history[-1] if count == left_in_epoch else logs | steering.logs()
+        logs = state.history[-1] if count == left_in_epoch else logs | ramp.logs()
         self._progress.record(state.step, logs | {"budget": plan.limits[0].budget})
         return count == left_in_epoch
 
@@ -73,10 +75,10 @@ class Run:
             ) from error
 
     def _end_epoch(self, loop: Loop, logs: dict[str, float]) -> None:
-        if (validation := self._plan.validation) is not None:
+        if (validation := self._plan.feed.validation) is not None:
             logs |= {f"val_{key}": value for key, value in loop.evaluate(validation).items()}
         loop.reset()
-        self._state.history.append(logs | self._steering.logs() | {"penalty": loop.penalty()})
+        self._state.history.append(logs | self._ramp.logs() | {"penalty": loop.penalty()})
 
     def _checked_logs(self, loop: Loop) -> dict[str, float]:
         logs = loop.logs()

@@ -8,6 +8,7 @@ import tensorflow as tf
 from morphtools.costs.products import along
 from morphtools.graph.flat import Weight
 from morphtools.selection.analysis import Analysis
+from morphtools.selection.ranking import Coverage
 from morphtools.selection.scores import read_weight
 
 # A weight, and the channel of each of its entries, in a shape that broadcasts to it.
@@ -15,13 +16,14 @@ _Place = tuple[Weight, np.ndarray]
 
 
 class Saliency:
-    """Keeps a running mean of the squared slope of the loss along a scaling of each channel.
+    """A `Ranking` by the running mean of (d loss / d scale)^2, for a scale on each channel.
 
     That estimates what removing the channel would add to the loss, on one scale for all layers
     (Molchanov et al., Importance Estimation for Neural Network Pruning, arXiv 1906.10771).
 
     Args:
-        by_gamma: Whether a channel is scaled at its gammas and betas, or else where it is read.
+        analysis: Under "gamma" a channel is scaled at its gammas and betas, otherwise where it is
+            read. Its scores order the channels that no gradient has reached.
         steps: About how many steps the mean spans.
 
     Attributes:
@@ -29,7 +31,11 @@ class Saliency:
         mean: The running mean, for each channel that has a weight to be scaled at.
     """
 
-    def __init__(self, analysis: Analysis, by_gamma: bool, steps: int) -> None:
+    name, threshold, compares_across_layers = "saliency", 0.0, True
+
+    def __init__(self, analysis: Analysis, steps: int) -> None:
+        self.coverage: Coverage = analysis.ranking.coverage
+        by_gamma = analysis.ranking.name == "gamma"
         self._analysis, self._decay = analysis, 1 - 1 / steps
         self._places = _norms(analysis) if by_gamma else _readers(analysis)
         self.watched = [weight.variable for weight, _ in self._places]
@@ -70,8 +76,9 @@ class Saliency:
         # Loss scaling lets a step overflow now and then.
         self.mean.assign(tf.where(tf.math.is_finite(mean), mean, self.mean))
 
-    def harms(self, scores: np.ndarray) -> np.ndarray:
-        """Returns each channel's saliency. `scores` rank those that no gradient has reached."""
+    def scores(self) -> np.ndarray:
+        """Returns each channel's saliency."""
+        scores = self._analysis.scores()
         harms = np.zeros(len(scores))
         harms[self._ids] = self.mean.numpy()
         least = harms[harms > 0].min(initial=1.0)

@@ -8,10 +8,11 @@ from typing import Any
 import numpy as np
 
 from morphtools._util import files
+from morphtools.keras_compat.protocols import Model
 from morphtools.pruning.cut import cut
 from morphtools.pruning.result import Result
 from morphtools.report import cpu_latency, page
-from morphtools.selection import budgets
+from morphtools.selection.target import Budget, Target
 from morphtools.surgery import optimizer_state
 from morphtools.training import batch_norm_refresh, data_checks, model_copies
 from morphtools.training.checkpoints import Checkpoints, RunState
@@ -27,9 +28,9 @@ _Folder = str | os.PathLike[str] | None
 
 
 def shrink(
-    model: Any,
+    model: Model,
     train: Any,
-    budget: budgets.Budget,
+    budget: Budget,
     epochs: int = 3,
     validation_data: Any = None,
     *,
@@ -93,14 +94,11 @@ def shrink(
         MorphtoolsError: The model or the data does not fit, or training diverged.
     """
     settings = Settings(
-        budget=budget,
+        target=Target(budget, cost, round_to, min_width),
         epochs=epochs,
-        cost=cost,
         score=score,
         method=method,
         distill=distill,
-        round_to=round_to,
-        min_width=min_width,
         learning_rate=learning_rate,
         batch_size=batch_size,
         steps_per_epoch=steps_per_epoch,
@@ -119,12 +117,12 @@ def carry_out(plan: Plan, checkpoint_dir: _Folder, log_dir: _Folder, verbose: bo
     """Runs a plan, or the rest of it. `log_dir` takes the scalars for TensorBoard."""
     workers = Workers(plan.model.distribute_strategy)
     origin = "" if checkpoint_dir is None else model_copies.digest(plan.model)
-    state = RunState(plan.identity(), origin, plan.steering)
+    state = RunState(plan.identity(), origin, plan.ramp)
     checkpoints = Checkpoints(checkpoint_dir, state, workers)
     log_dir = os.path.expanduser(log_dir) if log_dir is not None and workers.is_chief else None
     if log_dir is not None:
         files.check_writable(log_dir)
-    lengths = plan.settings.epochs, plan.training.steps_per_epoch
+    lengths = plan.settings.epochs, plan.feed.training.steps_per_epoch
     progress = Progress(*lengths, verbose and workers.is_chief, log_dir)
     with progress, data_checks.data_errors():
         for frozen in plan.analysis.frozen:
@@ -142,15 +140,15 @@ def carry_out(plan: Plan, checkpoint_dir: _Folder, log_dir: _Folder, verbose: bo
 
 def write_report(folder: str, plan: Plan, result: Result, data: str = "validation") -> None:
     """Times both models, and writes the page. `data` names what the metrics were measured on."""
-    steering, analysis = plan.steering, plan.analysis
+    ramp, analysis = plan.ramp, plan.analysis
     course = page.Course(
         model_name=plan.model.name,
         unit=analysis.unit,
-        costs=[(0, analysis.full_cost), *steering.costs, (plan.steps, result.cost_after)],
-        score_name="saliency" if steering.saliency else analysis.score_name,
-        scores=steering.ranks,
-        keep=steering.keep,
-        latency=cpu_latency.cpu_latency([plan.model, result.model], plan.batch[0]),
+        costs=[(0, analysis.full_cost), *ramp.costs, (plan.steps, result.cost_after)],
+        score_name=ramp.ranking.name,
+        scores=ramp.ranks,
+        keep=ramp.keep,
+        latency=cpu_latency.cpu_latency([plan.model, result.model], plan.feed.batch[0]),
         params_before=plan.model.count_params(),
         data=data,
     )
@@ -158,10 +156,10 @@ def write_report(folder: str, plan: Plan, result: Result, data: str = "validatio
 
 
 def _train(plan: Plan, run: Run, state: RunState, checkpoints: Checkpoints) -> Result:
-    copy, batch, validation = plan.copying.model, plan.batch, plan.validation
+    copy, batch, validation = plan.copying.model, plan.feed.batch, plan.feed.validation
     gates = [each.variable for each in plan.analysis.graph.weights if each.role == "gate"]
     if state.cut is None:
-        loop = Loop(copy, batch, plan.steering, plan.teacher)
+        loop = Loop(copy, batch, plan.ramp, plan.teacher)
         checkpoints.track(loop.variables())
         if validation is not None and not state.step:
             # New gates change the outputs, so then the given model is measured on another copy.
@@ -173,7 +171,7 @@ def _train(plan: Plan, run: Run, state: RunState, checkpoints: Checkpoints) -> R
         for gate, logits in zip(gates, state.cut["logits"], strict=True):
             gate.assign(np.float32(logits))
 
-    result, surgery = cut(plan.analysis, plan.steering.keep, plan.limits, inputs=batch[0])
+    result, surgery = cut(plan.analysis, plan.ramp.keep, plan.limits, inputs=batch[0])
     optimizer_state.carry_optimizer(copy, surgery)
     loop = Loop(result.model, batch, teacher=plan.teacher)
     checkpoints.track(loop.variables())
@@ -183,7 +181,7 @@ def _train(plan: Plan, run: Run, state: RunState, checkpoints: Checkpoints) -> R
     run.train(loop, until=plan.steps)
 
     batch_norm_refresh.refresh(
-        loop, run.batches, min(_STATISTICS_BATCHES, plan.training.steps_per_epoch)
+        loop, run.batches, min(_STATISTICS_BATCHES, plan.feed.training.steps_per_epoch)
     )
     loop.average_replicas()
     metrics_after = {} if validation is None else loop.evaluate(validation)

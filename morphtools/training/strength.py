@@ -6,7 +6,7 @@ import numpy as np
 import tensorflow as tf
 
 from morphtools.regularizer.dense_term import DenseTerm
-from morphtools.selection.analysis import Analysis
+from morphtools.selection.analysis import WeightAnalysis
 from morphtools.selection.budgets import Limit
 
 # The strength times the model's cost, as a share of the loss's scale.
@@ -16,21 +16,22 @@ _RANGE = 1000
 
 
 class Strength:
-    """Rises while the cost of the alive channels is above a ramp, and falls while it is below.
+    """Rises while the cost of the alive channels is above a ramp, and falls while it is below."""
 
-    Args:
-        loss_scale: The size of the loss, which the strength is measured against.
-    """
-
-    def __init__(self, analysis: Analysis, loss_scale: float) -> None:
-        self._term = DenseTerm(analysis)
-        self._level, self._unit = _START, loss_scale / analysis.full_cost
+    def __init__(self, analysis: WeightAnalysis) -> None:
+        self._term, self._full_cost = DenseTerm(analysis), analysis.full_cost
+        self._level, self._unit = _START, 1 / analysis.full_cost
         self._variable = tf.Variable(self.value, dtype=tf.float32, trainable=False)
 
     @property
     def value(self) -> float:
         """What the term is multiplied by now."""
         return self._level * self._unit
+
+    def scale_to(self, loss: float) -> None:
+        """Measures the strength against a loss of this size."""
+        self._unit = loss / self._full_cost
+        self._set(self._level)
 
     def penalty(self) -> tf.Tensor:
         """Returns what to add to the loss."""

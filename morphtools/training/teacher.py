@@ -8,12 +8,13 @@ import numpy as np
 import tensorflow as tf
 
 from morphtools.keras_compat import libraries
+from morphtools.keras_compat.protocols import Model
 from morphtools.training.workers import Workers
 
 _TEMPERATURE = 2.0
 # How much a faultless teacher counts, against 1 for the labels.
 _WEIGHT = 3.0
-# A model that saves less than this share of the loss of knowing nothing may just be lucky.
+# A model that saves less than this share of a constant predictor's loss may just be lucky.
 _LEAST_SKILL = 0.25
 _LEAD_STEPS = 100
 _NUMBERS, _LOGITS, _PROBABILITIES = range(3)
@@ -31,12 +32,12 @@ class Teacher:
         gives_way: Whether teaching pauses while the student is the better of the two.
 
     Attributes:
-        knows_something: Whether it does clearly better than a guess that ignores the input.
+        knows_something: Whether it does clearly better than a constant predictor.
         lead: A running mean of the student's loss minus the teacher's.
     """
 
     def __init__(
-        self, model: Any, batches: Sequence[tuple[Any, Any, Any]], gives_way: bool
+        self, model: Model, batches: Sequence[tuple[Any, Any, Any]], gives_way: bool
     ) -> None:
         self._model, self._internals, self._gives_way = model, libraries.of(model), gives_way
         strategy = model.distribute_strategy
@@ -45,13 +46,15 @@ class Teacher:
             self.lead = tf.Variable(0.0, trainable=False)
         agree, outputs = Workers(strategy).agree, range(len(trials[0].outputs))
         self._kinds = agree([trials[0].kind(index) for index in outputs])
-        ignorance = abs(sum(trial.loss(list(map(blurred, trial.outputs))) for trial in trials))
+        constant_loss = abs(
+            sum(trial.loss(list(map(batch_mean, trial.outputs))) for trial in trials)
+        )
         worths = [[trial.worth(index, self._kinds[index]) for index in outputs] for trial in trials]
         gains, distances = np.sum(worths, 0).T
-        skill = float(np.clip(gains.sum() / (ignorance or np.inf), 0, 1))
+        skill = float(np.clip(gains.sum() / (constant_loss or np.inf), 0, 1))
         is_taught = agree((skill > _LEAST_SKILL) & (gains > 0) & (distances > 0))
         self._weight = _WEIGHT * skill**2
-        # A student that knows nothing pays in distance what it would pay in loss.
+        # Scaled so that a constant predictor's distance equals its extra loss.
         scales = gains / np.maximum(distances, 1e-30) * strategy.num_replicas_in_sync
         self._scales = {index: max(scales[index], 0) for index in outputs if is_taught[index]}
         self.knows_something = bool(self._scales)
@@ -82,8 +85,8 @@ class Teacher:
         self.lead.assign(self.lead + (lead - self.lead) / _LEAD_STEPS)
 
 
-def blurred(output: tf.Tensor) -> tf.Tensor:
-    """Returns the output of knowing nothing: one prediction for a whole batch."""
+def batch_mean(output: tf.Tensor) -> tf.Tensor:
+    """Replaces each prediction with the batch's mean, as a constant predictor would give."""
     if not output.dtype.is_floating or not output.shape.rank:
         return output
     return tf.broadcast_to(tf.reduce_mean(output, 0), tf.shape(output))
@@ -92,7 +95,7 @@ def blurred(output: tf.Tensor) -> tf.Tensor:
 class _Trial:
     """A model's outputs on one batch, and its loss when they are changed."""
 
-    def __init__(self, model: Any, x: Any, y: Any, sample_weight: Any) -> None:
+    def __init__(self, model: Model, x: Any, y: Any, sample_weight: Any) -> None:
         self._model, self._batch = model, (x, y, sample_weight)
         self._structure = model(x, training=False)
         # Copies, since a loss would take the logits that Keras hangs on a softmax's own tensor.
@@ -119,12 +122,12 @@ class _Trial:
         return _LOGITS if np.isclose(shifted, self._loss, rtol=0.02, atol=1e-6) else _NUMBERS
 
     def worth(self, index: int, kind: int) -> np.ndarray:
-        """Returns what knowing nothing of one output adds to the loss, and to the distance."""
+        """Returns what a constant in place of one output adds to the loss, and to the distance."""
         output = self.outputs[index]
         if not output.dtype.is_floating:
             return np.zeros(2)
-        gain = self._loss_with(index, blurred(output)) - self._loss
-        return np.array([gain, float(_distance(kind, blurred(output), output))])
+        gain = self._loss_with(index, batch_mean(output)) - self._loss
+        return np.array([gain, float(_distance(kind, batch_mean(output), output))])
 
     def _loss_with(self, index: int, output: tf.Tensor) -> float:
         return self.loss([*self.outputs[:index], output, *self.outputs[index + 1 :]])

@@ -45,6 +45,11 @@ class EagerKindsTest(parameterized.TestCase, tf.test.TestCase):
     def test_same_values(self, build):
         self.assertAllClose(measures(build(), input_shape=kinds.SHAPE), expected(), rtol=1e-5)
 
+    def test_a_functional_model_takes_a_spec_as_its_shape(self):
+        model = keras.Sequential([keras.Input((None, 3)), keras.layers.Dense(2)])
+        for shape in (tf.TensorSpec((None, 5, 3)), tf.TensorShape((5, 3)), [5, 3], [(5, 3)]):
+            self.assertEqual(mt.profile(model, input_shape=shape).macs, 5 * 3 * 2)
+
     def test_loaded_saved_model_and_its_signature(self):
         module = kinds.Module()
         tf.saved_model.save(module, self.get_temp_dir(), module.__call__)

@@ -205,7 +205,7 @@ class OptionTest(parameterized.TestCase, tf.test.TestCase):
             regularizer.expand(structure, 79)
 
 
-class ExtendTest(tf.test.TestCase):
+class ExtendTest(parameterized.TestCase, tf.test.TestCase):
     def test_op_rule(self):
         x = keras.Input((3,))
         model = keras.Model(x, layers.Dense(2)(ops.sinh(kit.norm(layers.Dense(4)(x), "a"))))
@@ -224,6 +224,15 @@ class ExtendTest(tf.test.TestCase):
         self.assertEqual(regularizer.cost(), (3 * 3 * 2 + 7 * 2 + 1) + (3 * 2 * 2 + 7 * 2 + 1))
         self.assertAllClose(regularizer.term(), (3 * 3 + 7 + 3 * 2) * 3.4)
         self.assertEqual(mt.prune(model, 40, "energy", "peak").structure.kept["a"], (2,))
+
+    @parameterized.parameters("latency", "tpu_cycles")
+    def test_a_chip_has_the_same_names_for_every_cost(self, cost):
+        model = catalogue.build("chain")
+        costs = {
+            float(mt.Regularizer(model, cost=cost, hardware=name).cost())
+            for name in ("TPUv5e", "v5e", "V5E")
+        }
+        self.assertLen(costs, 1)
 
     def test_hardware(self):
         mt.extend.register_hardware("abacus", 0.5, 1e9)

@@ -122,7 +122,7 @@ class JobTest(tf.test.TestCase):
     def test_run_killed_at_five_points_ends_as_an_unbroken_one(self):
         self.assertEqual(run("shrink", self.config, "--out", self.folder / "unbroken")[0], 0)
         deaths = [
-            ("morphtools.training.cost_ramp:Steering.run_round", "12"),
+            ("morphtools.training.cost_ramp:CostRamp.run_round", "12"),
             # With a checkpoint's data written, and the file that names it not yet.
             ("tensorflow:train.CheckpointManager._record_state", "1"),
             ("morphtools.surgery.surgery:Surgery._copy_state", "3"),  # In the cut.

@@ -12,10 +12,10 @@ from keras import layers
 
 import morphtools as mt
 from morphtools.frontend import keras_adapter
-from morphtools.selection.analysis import Analysis
-from morphtools.selection.selector import Selector
+from morphtools.selection.analysis import by_weights
+from morphtools.selection.target import Target
 from morphtools.training import batch_norm_refresh
-from morphtools.training.cost_ramp import Steering
+from morphtools.training.cost_ramp import CostRamp
 from morphtools.training.loop import Loop
 from tests import catalogue, devices, kit
 from tests.training import steps
@@ -167,44 +167,43 @@ class ShrinkTest(parameterized.TestCase, tf.test.TestCase):
         self.assertEqual(bool(re.search("━|\x1b", out.getvalue())), has_bar)
 
 
-class SteeringTest(parameterized.TestCase, tf.test.TestCase):
+class CostRampTest(parameterized.TestCase, tf.test.TestCase):
     def steer(self, dead, model=None):
         model = model or perceptron()
         kit.kill(model.get_layer("a_bn"), range(dead))
-        analysis = Analysis(keras_adapter.trace(model), "gamma", "flops")
-        selector = Selector(analysis, analysis.scores())
-        return model, Steering(analysis, selector, selector.limits(0.3), 100, "regularizer", 1.0)
+        analysis = by_weights(keras_adapter.trace(model), "gamma", "flops")
+        return model, CostRamp(analysis, Target(0.3), 100, "regularizer")
 
     @parameterized.named_parameters(("behind", 0, True), ("ahead", 12, False))
     def test_strength_rises_only_while_the_cost_is_above_the_ramp(self, dead, rises):
-        _, steering = self.steer(dead)
-        before = steering.strength.penalty()
-        steering.run_round(1)
-        self.assertNotEqual(steering.strength.penalty(), before)
-        self.assertEqual(bool(steering.strength.penalty() > before), rises)
+        _, ramp = self.steer(dead)
+        before = ramp.strength.penalty()
+        ramp.run_round(1)
+        self.assertNotEqual(ramp.strength.penalty(), before)
+        self.assertEqual(bool(ramp.strength.penalty() > before), rises)
 
     def test_chosen_channels_fade_linearly_and_stay_at_zero(self):
-        model, steering = self.steer(0)
+        model, ramp = self.steer(0)
         gamma = model.get_layer("b_bn").gamma
-        steering.run_round(75)
+        ramp.run_round(75)
         lowest = []
         for _ in range(25):
-            steering.fader.step()
+            ramp.fader.step()
             lowest.append(gamma.numpy().min())
         self.assertAllClose(lowest, np.linspace(1, 0, 26)[1:])
         chosen = gamma.numpy() == 0
         gamma.assign(np.full(24, 2.0))
-        steering.fader.step()
+        ramp.fader.step()
         self.assertAllEqual(gamma, np.where(chosen, 0, 2))
 
     def test_two_replicas_take_the_step_of_one(self):
         def step_under(strategy):
             with strategy.scope():
                 model = perceptron(loss=lambda y, logits: 0 * logits[:, 0])
-            _, steering = self.steer(0, model)
+            _, ramp = self.steer(0, model)
             batches = tf.data.Dataset.from_tensors((X[:8], Y[:8]))
             batch = next(iter(strategy.experimental_distribute_dataset(batches)))
-            Loop(model, (X, Y), steering).train_step(batch)
+            Loop(model, (X, Y), ramp).train_step(batch)
             return model.get_layer("b_bn").gamma.numpy()
 
         strength = 0.5 / kit.count_flops(perceptron())

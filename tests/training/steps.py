@@ -11,7 +11,7 @@ from tests import kit
 
 
 def before_the_cut(model, cost="flops", **options):
-    """Returns the loop with its steering, one batch, and the run that would feed it."""
+    """Returns the loop with its ramp, one batch, and the run that would feed it."""
     x = tf.constant(kit.inputs_for(model, 8))
     # Labels that the model gets right make it a teacher, whose part the step then has too.
     batch = x, model(x)

@@ -13,6 +13,7 @@ from morphtools.frontend.tensor_adapter import TensorGraph
 from morphtools.graph.flat import weight_behind
 from morphtools.regularizer.dense_scores import ScorePlan, Snapshot
 from morphtools.selection.analysis import Analysis
+from morphtools.selection.weight_ranking import WeightRanking
 from morphtools.v1.framework.generic_regularizers import OpRegularizer
 
 
@@ -34,7 +35,7 @@ class Vectors(OpRegularizer):
 class OpRegularizerManager:
     """Gives the scores of any op. Get one from a regularizer's `op_regularizer_manager`."""
 
-    def __init__(self, analysis: Analysis[TensorGraph]) -> None:
+    def __init__(self, analysis: Analysis[TensorGraph, WeightRanking]) -> None:
         self.analysis = analysis
         self.plan = ScorePlan(analysis)
         self._snapshots: dict[tuple[object, ...], Snapshot] = {}
@@ -71,7 +72,7 @@ class OpRegularizerManager:
     @contextlib.contextmanager
     def building(self, name: str) -> Iterator[None]:
         """Enters the model's graph, unless it or a loop in it is being built, and a name scope."""
-        with variable_handles.entered(self.analysis.v1_graph), tf.name_scope(name):
+        with variable_handles.entered(self.analysis.ranking.v1_graph), tf.name_scope(name):
             yield
 
     def snapshot(self) -> Snapshot:
@@ -90,7 +91,7 @@ class OpRegularizerManager:
 
     @functools.cached_property
     def _sources(self) -> frozenset[object]:
-        return frozenset(source.weight for source in self.analysis.scoring.sources)
+        return frozenset(source.weight for source in self.analysis.ranking.scoring.sources)
 
     def _lay_out(self, snapshot: Snapshot, axis: Axis) -> Vectors:
         scores: list[tf.Tensor] = []

@@ -10,20 +10,24 @@ from typing import Any
 import tensorflow as tf
 
 from morphtools import tpu_util
-from morphtools.channels.channel_map import ChannelMap
-from morphtools.costs.products import Product
+from morphtools.costs.bilinear import BilinearCost
+from morphtools.costs.network import Network
+from morphtools.costs.parameters import KERNEL_PARAMETERS
+from morphtools.costs.registry import COSTS
 from morphtools.errors import MorphtoolsError
 from morphtools.frontend import dispatch, tensor_adapter
-from morphtools.graph.flat import FlatGraph, Pin, Value, weight_behind
+from morphtools.graph.flat import Pin, Value, weight_behind
 from morphtools.options import Options
 from morphtools.regularizer.dense_term import dense_form
 from morphtools.selection import scores
-from morphtools.selection.analysis import Analysis
+from morphtools.selection.analysis import by_weights
 from morphtools.v1.framework.generic_regularizers import NetworkRegularizer, OpRegularizer
 from morphtools.v1.framework.op_regularizer_manager import OpRegularizerManager, Vectors
 
 Ops = Sequence[tf.Operation]
 Decorator = Callable[..., OpRegularizer]
+
+_COSTS = COSTS | {"params": KERNEL_PARAMETERS}
 
 
 class _Regularizer(NetworkRegularizer):
@@ -58,7 +62,9 @@ class _Regularizer(NetworkRegularizer):
             flat_graph(output_boundary, input_boundary), force_group, regularizer_blacklist
         )
         kind = scores.ScoreKind(find, threshold)
-        analysis = Analysis(graph, kind, self._cost, threshold, self._options, may_be_empty=True)
+        analysis = by_weights(
+            graph, kind, _COSTS[self._cost], threshold, self._options, may_be_empty=True
+        )
         if not analysis.prunable:
             warnings.warn(f"{analysis.why_nothing_is_prunable()}\nThe term is 0.", stacklevel=3)
         self._manager = OpRegularizerManager(analysis)
@@ -72,14 +78,17 @@ class _Regularizer(NetworkRegularizer):
     def get_regularization_term(self, ops: Ops | None = None) -> tf.Tensor:
         with self._manager.building("morphtools_term"):
             form = self._form(ops)
-            return tf.constant(0.0) if form is None else form.term(self._manager.snapshot())
+            if form is None:
+                return tf.constant(0.0)
+            snapshot = self._manager.snapshot()
+            return form.term(snapshot.alive_counts, snapshot.score_sums)
 
     @tf.autograph.experimental.do_not_convert
     def get_cost(self, ops: Ops | None = None) -> tf.Tensor:
         with self._manager.building("morphtools_cost"):
             form = self._form(ops)
             if form is not None:
-                return form.cost(self._manager.snapshot())
+                return form.cost(self._manager.snapshot().alive_counts)
             sizes = self._manager.analysis.channels.sizes
             return tf.constant(self._cost_of(ops)(sizes), tf.float32)
 
@@ -88,6 +97,7 @@ class _Regularizer(NetworkRegularizer):
         if not ops:
             return analysis.cost
         wanted = set(ops)
+        assert isinstance(analysis.cost, BilinearCost)  # As all of MorphNet's are.
         return analysis.cost.only({node for node in analysis.graph.nodes if node.op in wanted})
 
     def _form(self, ops: Ops | None) -> Any:
@@ -97,7 +107,7 @@ class _Regularizer(NetworkRegularizer):
         if not ops:
             return self._whole_form
         cost = self._cost_of(ops)
-        return dense_form(cost, self._manager.plan) if cost.coefficients.size else None
+        return dense_form(cost, self._manager.plan) if cost.nodes else None
 
     @functools.cached_property
     def _whole_form(self) -> Any:
@@ -128,7 +138,7 @@ class GammaRegularizer(_Regularizer):
         regularizer_blacklist: list[str] | None = None,
     ) -> None:
         self._analyse(
-            lambda graph, channels, *_: scores.gamma_sources(graph, channels),
+            lambda network, _: scores.gamma_sources(network),
             gamma_threshold,
             output_boundary,
             regularizer_decorator,
@@ -200,12 +210,10 @@ class LogisticSigmoidRegularizer(_Regularizer):
             alive = (mask if mask_as_alive_vector else probability) >= alive_threshold
             return mask if regularize_on_mask else probability, alive
 
-        def find(
-            graph: FlatGraph, channels: ChannelMap, products: Sequence[Product], options: Options
-        ) -> scores.Scoring:
-            gates = [node for node in graph.nodes if node.type == "Gate"]
+        def find(network: Network, options: Options) -> scores.Scoring:
+            gates = [node for node in network.graph.nodes if node.type == "Gate"]
             masks = {weight_behind(node.inputs[0]): node.op.inputs[2] for node in gates}
-            scoring = scores.gate_sources(graph, channels)
+            scoring = scores.gate_sources(network)
             sources = [
                 dataclasses.replace(each, read=functools.partial(read, each, masks[each.weight]))
                 for each in scoring.sources

@@ -7,9 +7,8 @@ import numpy as np
 import tensorflow as tf
 
 from morphtools import tpu_util
-from morphtools.channels.propagation import map_channels
 from morphtools.channels.structure import Structure
-from morphtools.costs.product_search import find_products
+from morphtools.costs.network import Network
 from morphtools.errors import MorphtoolsError
 from morphtools.graph.flat import weight_behind
 from morphtools.surgery.weight_slices import Kept, kept_parts, take
@@ -41,8 +40,9 @@ def prune_checkpoint(output_boundary: Ops, structure: Any, checkpoint: str, out:
             "StructureExporter.get_structure, or the file that its save method wrote."
         )
     graph = flat_graph(output_boundary)
-    channels = map_channels(graph)
-    layers = _layers.layers_by_name(find_products(graph, channels)[0])
+    network = Network.of(graph)
+    channels = network.channels
+    layers = _layers.layers_by_name(network.products)
     parts = kept_parts(channels, structure.to_mask(layers, channels))
 
     checkpoint, out = os.fspath(checkpoint), os.fspath(out)

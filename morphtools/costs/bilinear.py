@@ -1,0 +1,126 @@
+"""Costs in which each op pays a bilinear function of its two widths, or the larger of two."""
+
+from collections.abc import Callable, Container, Sequence
+from typing import NamedTuple
+
+import numpy as np
+import tensorflow as tf
+from scipy import sparse
+
+from morphtools.costs.cost import CostKind, DenseForm
+from morphtools.costs.network import Network
+from morphtools.costs.op_widths import DenseWidths, OpWidths, TiledMatrix
+from morphtools.costs.products import Product, Width
+from morphtools.graph.flat import Node
+from morphtools.options import Options
+
+# The coefficients of x * y, x, y and 1.
+Bilinear = tuple[float, float, float, float]
+
+
+class Charge(NamedTuple):
+    """What one op costs: the largest of some bilinear functions of two widths, x and y."""
+
+    node: Node
+    x: Width
+    y: Width
+    sides: tuple[Bilinear, ...]
+
+
+class BilinearCost:
+    """A `Cost` that is a sum of charges. Between equal sides the first one gives the gradient.
+
+    Attributes:
+        coefficients: By side, then by coefficient, then by charge.
+    """
+
+    has_steps = False
+
+    def __init__(self, charges: Sequence[Charge], groups: int) -> None:
+        self._charges, self._groups = charges, groups
+        self.nodes: Sequence[Node] = [charge.node for charge in charges]
+        self.widths = OpWidths([(charge.x, charge.y) for charge in charges], groups)
+        sides = np.array([charge.sides for charge in charges], float)
+        self.coefficients = sides.transpose(1, 2, 0) if charges else np.zeros((1, 4, 0))
+
+    def __call__(self, counts: np.ndarray) -> float:
+        return float(self.each(counts).sum())
+
+    def each(self, counts: np.ndarray) -> np.ndarray:
+        return self._sides(*self.widths(counts)).max(0)
+
+    def gradient(self, counts: np.ndarray) -> np.ndarray:
+        x, y = self.widths(counts)
+        xy, by_x, by_y, _ = self.coefficients[self._sides(x, y).argmax(0), :, np.arange(len(x))].T
+        return self.widths.by_group(xy * y + by_x, xy * x + by_y)
+
+    def good_counts(self, sizes: np.ndarray, family: np.ndarray) -> np.ndarray:
+        return np.arange(sizes[family][0], 0, -1)
+
+    def dense_form(self, order: Sequence[int], fixed: np.ndarray) -> DenseForm:
+        return (_Quadratic if len(self.coefficients) == 1 else _LargerSide)(self, order, fixed)
+
+    def only(self, nodes: Container[Node]) -> "BilinearCost":
+        """Returns the part of the cost that these nodes cause."""
+        return BilinearCost([each for each in self._charges if each.node in nodes], self._groups)
+
+    def _sides(self, x: np.ndarray, y: np.ndarray) -> np.ndarray:
+        xy, by_x, by_y, constant = self.coefficients.transpose(1, 0, 2)
+        return xy * x * y + by_x * x + by_y * y + constant
+
+
+def summed(unit: str, charges: Callable[[Network, Options], list[Charge]]) -> CostKind:
+    """Makes a cost that is a sum of charges."""
+
+    def make(network: Network, options: Options) -> BilinearCost:
+        return BilinearCost(charges(network, options), len(network.channels.sizes))
+
+    return CostKind(unit, make)
+
+
+def by_product(unit: str, price: Callable[[Product], Bilinear]) -> CostKind:
+    """Makes a cost that charges each convolution and matrix product."""
+
+    def charges(network: Network, options: Options) -> list[Charge]:
+        return [Charge(p.node, p.inputs, p.outputs, (price(p),)) for p in network.products]
+
+    return summed(unit, charges)
+
+
+class _Quadratic:
+    """cost(n) = n . (hessian @ n / 2 + linear) + constant."""
+
+    def __init__(self, cost: BilinearCost, order: Sequence[int], fixed: np.ndarray) -> None:
+        half = cost.widths.x.T @ cost.widths.y.multiply(cost.coefficients[0, 0][:, None])
+        self._hessian = TiledMatrix(sparse.csr_array(half + half.T)[order][:, order])
+        self._linear = cost.gradient(fixed)[order].astype(np.float32)
+        self._constant = cost(fixed)
+
+    def cost(self, counts: tf.Tensor) -> tf.Tensor:
+        slopes = 0.5 * self._hessian.times(counts) + self._linear
+        return tf.reduce_sum(counts * slopes) + self._constant
+
+    def term(self, counts: tf.Tensor, score_sums: tf.Tensor) -> tf.Tensor:
+        return tf.reduce_sum(score_sums * (self._hessian.times(counts) + self._linear))
+
+
+class _LargerSide:
+    """A cost in which each op pays the larger of two sides, as under a roofline."""
+
+    def __init__(self, cost: BilinearCost, order: Sequence[int], fixed: np.ndarray) -> None:
+        self._widths = DenseWidths(cost.widths, order, fixed)
+        self._coefficients = cost.coefficients.transpose(1, 0, 2).astype(np.float32)
+
+    def cost(self, counts: tf.Tensor) -> tf.Tensor:
+        return tf.reduce_sum(tf.reduce_max(self._sides(*self._widths.at(counts)), 0))
+
+    def term(self, counts: tf.Tensor, score_sums: tf.Tensor) -> tf.Tensor:
+        (x, y), (dx, dy) = self._widths.at(counts), self._widths.changes(score_sums)
+        xy, by_x, by_y, _ = self._coefficients
+        changes = (x * dy + y * dx) * xy + dx * by_x + dy * by_y
+        is_first = tf.greater_equal(*tf.unstack(self._sides(x, y)))
+        return tf.reduce_sum(tf.where(is_first, *tf.unstack(changes)))
+
+    def _sides(self, x: tf.Tensor, y: tf.Tensor) -> tf.Tensor:
+        xy, by_x, by_y, constant = self._coefficients
+        return x * y * xy + x * by_x + y * by_y + constant
