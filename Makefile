@@ -6,20 +6,23 @@ CORE_TESTS := tests/tpu_util_test.py tests/regularizer/regularizer_test.py tests
 	tests/report/report_test.py::ReportTest::test_shrink \
 	tests/training/distributed_test.py::StepTest
 
-.PHONY: demo test test-all test-tpu-tensorflow test-installs bench bench-accuracy bench-tpu calibrate sweep lint clean
+# Without bytecode, each of the many processes that tests start would compile TensorFlow anew.
+unexport PYTHONDONTWRITEBYTECODE
+
+.PHONY: demo test test-quick test-tpu-tensorflow test-installs bench bench-accuracy bench-tpu calibrate sweep lint clean
 
 demo: $(VENV)/.demo
 	$(BIN)/morphtools demo --out "$(OUT)" --overwrite
 
-test: $(VENV)/.dev
-	$(BIN)/pytest --numprocesses 2 --dist loadscope
+test: $(VENV)/.compile
+	$(BIN)/pytest --numprocesses 2 --dist loadscope -rs
 
-test-all: $(VENV)/.dev
-	$(BIN)/pytest --numprocesses 2 --dist loadscope --all
+test-quick: $(VENV)/.compile
+	$(BIN)/pytest --numprocesses 2 --dist loadscope --quick
 
 # Cloud TPUs run TensorFlow 2.20.
 test-tpu-tensorflow: $(VENV)-2.20/.core
-	$(VENV)-2.20/bin/pytest $(CORE_TESTS) -k "not teaches"
+	$(VENV)-2.20/bin/pytest $(CORE_TESTS)
 
 test-installs:
 	$(PYTHON) tests/installs.py
@@ -33,10 +36,10 @@ bench: $(VENV)/.dev
 bench-accuracy: $(VENV)/.bench
 	TF_CPP_MIN_LOG_LEVEL=3 $(BIN)/python -m benchmarks.accuracy
 
-bench-tpu: $(VENV)/.dev
+bench-tpu: $(VENV)/.compile
 	TF_CPP_MIN_LOG_LEVEL=3 $(BIN)/python -m benchmarks.tpu_resnet
 
-calibrate: $(VENV)/.dev
+calibrate: $(VENV)/.compile
 	TF_CPP_MIN_LOG_LEVEL=3 $(BIN)/python -m benchmarks.tpu_shapes
 	TF_CPP_MIN_LOG_LEVEL=3 $(BIN)/python -m benchmarks.tpu_calibration
 
@@ -57,6 +60,12 @@ $(BIN)/pip:
 # One stamp file for each extra, so that pip runs again only when the requirements change.
 $(VENV)/.bench $(VENV)/.demo $(VENV)/.dev: $(VENV)/.%: pyproject.toml | $(BIN)/pip
 	$(BIN)/pip install --quiet --no-compile --disable-pip-version-check --editable ".[$*]"
+	touch $@
+
+# Some package indexes do not offer libtpu, which is under Google Cloud's terms.
+$(VENV)/.compile: $(VENV)/.dev
+	$(BIN)/pip install --quiet --no-compile --disable-pip-version-check --editable ".[compile]" \
+		|| echo "WARNING: the compile extra is not installed. Tests of the TPU compiler are skipped."
 	touch $@
 
 $(VENV)-2.20/.core: pyproject.toml

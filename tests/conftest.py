@@ -9,30 +9,30 @@ from tests import devices  # noqa: F401
 # absltest.main would parse the flags that create_tempdir reads.
 flags.FLAGS.mark_as_parsed()
 
-# Without --all, each parameterized test of these files runs one case in so many. The catalogue has
+# With --quick, each parameterized test of these files runs one case in so many. The catalogue has
 # more properties than that, so every model is still used in each library.
 STRIDES = {
     **dict.fromkeys(["catalogue", "catalogue_tf_keras"], 4),
-    **dict.fromkeys(["check", "checkpoints", "compiling", "distributed", "hard_models"], 3),
+    **dict.fromkeys(["check", "checkpoints", "optimizer_state", "distributed", "hard_models"], 3),
     **dict.fromkeys(["larq", "load", "method", "profile", "prune", "reference"], 3),
-    **dict.fromkeys(["scores_and_costs", "selection", "shrink", "watchdog"], 3),
+    **dict.fromkeys(["scores_and_costs", "selector", "shrink", "watchdog"], 3),
 }
 QUICK = ("test_bad", "test_mistakes")
 # Each takes minutes, and has a smaller relative: in installs.py and in checkpoints_test.py.
-ONLY_WITH_ALL = (
+NOT_QUICK = (
     "test_demo_meets_its_budget_and_keeps_its_accuracy",
     "test_run_killed_at_five_points_ends_as_an_unbroken_one",
 )
 
 
 def pytest_addoption(parser):
-    parser.addoption("--all", action="store_true", help="run every case of the slow tests")
+    parser.addoption("--quick", action="store_true", help="run a sample of the slow tests")
 
 
 def pytest_collection_modifyitems(config, items):
     # tf.test.TestCase has a method of this name, which is not a test.
     items[:] = [item for item in items if item.name != "test_session"]
-    if not config.getoption("--all"):
+    if config.getoption("--quick"):
         left_out = set(unsampled(items))
         config.hook.pytest_deselected(items=list(left_out))
         items[:] = [item for item in items if item not in left_out]
@@ -49,7 +49,7 @@ def unsampled(items):
     starts = collections.Counter()
     for (path, _, _), found in cases.items():
         stride = min(STRIDES.get(path.stem.removesuffix("_test"), 1), len(found))
-        if found[0].name in ONLY_WITH_ALL:
+        if found[0].name in NOT_QUICK:
             yield from found
         elif stride > 1 and not found[0].name.startswith(QUICK):
             starts[path] += 1

@@ -51,14 +51,20 @@ class PackageTest(absltest.TestCase):
             self.assertEndsWith(getattr(mt, name).__name__, name)
 
     def test_each_package_imports_only_from_those_before_it(self):
-        order = (
-            "graph channels costs regularizers pruning cloud loading inspection report training cli"
-        )
-        order = order.split()
-        for index, package in enumerate(order):
-            for path in (ROOT / "morphtools" / package).glob("*.py"):
-                imports = re.findall(r"from morphtools(?:\.| import )(\w+)", path.read_text())
-                self.assertNoCommonElements(imports, order[index + 1 :], str(path))
+        order = """
+            errors options _util tpu_util graph keras_compat frontend channels costs selection
+            surgery io regularizer pruning cloud inspection report training extend demo cli v1
+        """.split()  # noqa: SIM905
+        source = ROOT / "morphtools"
+        for path in source.rglob("*.py"):
+            if path.parent == source and path.stem.startswith("__"):
+                continue
+            index = order.index(path.relative_to(source).parts[0].removesuffix(".py"))
+            text = path.read_text()
+            imports = re.findall(r"(?:from|import) morphtools\.(\w+)", text)
+            for names in re.findall(r"from morphtools import ([\w, ]+)", text):
+                imports += names.split(", ")
+            self.assertNoCommonElements(imports, order[index + 1 :], str(path))
 
     def test_import_changes_no_global_setting(self):
         done = python("-c", SETTINGS)
