@@ -1,4 +1,4 @@
-"""Registers your own op rules, scores, costs and hardware. Each then works everywhere by name."""
+"""Registers your own classes, op rules, scores, costs and hardware."""
 
 import math
 from collections.abc import Callable, MutableMapping
@@ -11,9 +11,34 @@ from morphtools.costs.bilinear import Bilinear, by_product
 from morphtools.costs.hardware import HARDWARE, Hardware
 from morphtools.costs.products import Product
 from morphtools.errors import MorphtoolsError, check_amount
+from morphtools.keras_compat import class_attributes
 from morphtools.selection import scores
 
-__all__ = ["register_cost", "register_hardware", "register_op_rule", "register_score"]
+__all__ = [
+    "register_attributes",
+    "register_cost",
+    "register_hardware",
+    "register_op_rule",
+    "register_score",
+]
+
+
+def register_attributes(layer_class: type, follow: class_attributes.Follow) -> None:
+    """Says how a class's attributes follow a cut, where its code would otherwise hold a width.
+
+    Where such a class reshapes channels into (heads, depth), whole heads go.
+
+    Args:
+        layer_class: A layer or model class. Its subclasses follow the same way.
+        follow: `follow(layer, input_shapes)` is given the copy, whose weights and sublayers are
+            narrower already, and the new shapes of its inputs. It returns the attributes that
+            change, by name, as values that JSON can hold. They are saved with the model.
+    """
+    if not isinstance(layer_class, type) or not callable(follow):
+        raise MorphtoolsError(
+            f"Expected a class and a function, found {layer_class!r} and {follow!r}."
+        )
+    class_attributes.FOLLOW[layer_class] = follow
 
 
 def register_op_rule(op_type: str, rule: rules.Rule = rules.elementwise) -> None:

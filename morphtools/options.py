@@ -51,13 +51,14 @@ _TIMED = ("latency", "tpu_cycles")
 _OWNERS = {"l1_fraction": ("group_lasso",), "hardware": _TIMED, "inference_batch": _TIMED}
 
 
-def parse_options(given: dict[str, Any], score: str, *costs: str) -> Options:
+def parse_options(given: dict[str, Any], score: str | None, *costs: str) -> Options:
     """Checks the keyword arguments of a public function."""
     names = [field.name for field in dataclasses.fields(Options)]
     for name in given:
         if name not in names:
             raise MorphtoolsError(f"Unknown argument {name!r}. {suggestion(name, names)}")
-        if name in _OWNERS and not any(each in _OWNERS[name] for each in (score, *costs)):
+        used = ("group_lasso" if score is None else score).split("+") if name in _OWNERS else []
+        if used and not any(each in _OWNERS[name] for each in (*used, *costs)):
             raise MorphtoolsError(
                 f"{name} applies to {' and '.join(map(repr, _OWNERS[name]))} only, and would do "
                 f"nothing with score={score!r} and cost={costs[0]!r}."

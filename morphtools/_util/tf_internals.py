@@ -10,10 +10,11 @@ from typing import Any
 import tensorflow as tf
 from tensorflow.python.checkpoint import checkpoint
 from tensorflow.python.distribute import packed_distributed_variable
-from tensorflow.python.eager import record
+from tensorflow.python.eager import record, wrap_function
 from tensorflow.python.framework import kernels, ops
 from tensorflow.python.ops import resource_variable_ops
 from tensorflow.python.saved_model import save_context
+from tensorflow.python.trackable import base, data_structures
 
 CALL_OPS = frozenset({"PartitionedCall", "StatefulPartitionedCall"})
 _PACKED_OWNER = "_morphtools_owner"
@@ -38,6 +39,49 @@ def function_graph(graph: tf.Graph, name: str) -> tf.Graph | None:
 def scratch_graph() -> tf.Graph:
     """Returns an empty graph that captures eager variables, as the body of a function does."""
     return tf.__internal__.FuncGraph("morphtools_trace")
+
+
+def runnable(graph: tf.Graph) -> Any:
+    """Returns an object whose `prune(feeds, fetches)` makes a function of a part of a trace."""
+    # The parts are lifted out of `graph`, so the function itself can be an empty one.
+    wrapped = wrap_function.wrap_function(lambda: None, [])
+    wrapped._func_graph = graph
+    return wrapped
+
+
+def untracked(thing: object) -> Any:
+    """Returns the list, dict or tuple inside a wrapper of TensorFlow's, and otherwise None."""
+    if type(thing) is data_structures.ListWrapper:
+        return list(thing)
+    is_proxy = type(thing) in (data_structures._DictWrapper, data_structures._TupleWrapper)
+    return thing.__wrapped__ if is_proxy else None  # type: ignore[attr-defined]
+
+
+def tracked(container: object) -> Any:
+    """Wraps a list, dict or tuple, so that checkpoints see what it holds."""
+    return data_structures.wrap_or_unwrap(container)
+
+
+def function_like(function: Any, python_function: Callable[..., Any]) -> Any:
+    """Returns a `tf.function` with the settings of another."""
+    return tf.function(
+        python_function,
+        input_signature=function.input_signature,
+        autograph=function._autograph,
+        jit_compile=function._jit_compile,
+        reduce_retracing=function._reduce_retracing,
+    )
+
+
+def autograph_converter() -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+    """Returns what converts a function as AutoGraph would here, even where it is turned off."""
+    autograph = tf.__internal__.autograph
+    return functools.partial(autograph.tf_convert, ctx=autograph.control_status_ctx())
+
+
+def is_dependency(thing: object) -> bool:
+    """Returns whether this is an edge of a checkpoint's graph, with a `name` and a `ref`."""
+    return isinstance(thing, base.TrackableReference)
 
 
 def function_bodies(op: tf.Operation) -> list[tf.Graph]:

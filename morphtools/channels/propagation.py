@@ -1,8 +1,9 @@
 """Runs the rules over a flat graph."""
 
+import functools
 from collections.abc import Sequence
 
-from morphtools.channels import rules
+from morphtools.channels import elasticity, loop_rules, rules, slice_rules
 from morphtools.channels.channel_map import ChannelMap
 from morphtools.channels.groups import resolve
 from morphtools.channels.tracker import Axes, Freeze, Tracker, blame
@@ -13,33 +14,26 @@ from morphtools.graph.flat import FlatGraph, Node, Value, Weight, all_nodes
 def map_channels(graph: FlatGraph) -> ChannelMap:
     """Runs the rules over the graph once, then merges whatever they tied."""
     tracker = Tracker()
-    weights = {
+    tracker.weights = weights = {
         weight: {axis: tracker.new_ids(size) for axis, size in enumerate(weight.shape) if size}
         for weight in graph.weights
     }
     # In reverse, so that the first pin on a value is the one that explains it.
     pinned = {value: pin.reason for pin in reversed(graph.pins) for value in pin.values}
     for node in graph.nodes:
-        tracker.node = node
-        if node.weight is not None:
-            tracker.axes[node.outputs[0]] = weights[node.weight]
-        else:
-            _apply_rule(tracker, node)
-        for inner in all_nodes(node.loop.nodes) if node.loop else ():
-            for ids in weights[inner.weight].values() if inner.weight else ():
-                tracker.freeze(ids, blame(node, "reads them in a loop"))
-        for ids in weights[node.table].values() if node.table else ():
-            tracker.freeze(ids, blame(node, "looks them up in a table"))
+        _visit(tracker, node)
         for value in node.outputs:
             if value in pinned:
                 tracker.fixed_by[value] = pinned[value]
-                tracker.elastic.discard(value)
+                tracker.elastic.pop(value, None)
 
     for values in graph.alike:
         _tie_calls(tracker, values)
     tracker.node = None
     for values in graph.ties:
         _tie_by_request(tracker, values)
+    for places in graph.balanced:
+        tracker.balance([weights[weight][axis] for weight, axis in places])
 
     def axes_of(owner: Value | Weight) -> Axes:
         return weights[owner] if isinstance(owner, Weight) else tracker.of(owner)
@@ -55,9 +49,28 @@ def map_channels(graph: FlatGraph) -> ChannelMap:
             for each, axis in (*whole, *pin.axes)
             if axis in axes_of(each)
         ]
+        pins += [Freeze(weights[each][axis][at], pin.reason) for each, axis, at in pin.positions]
     # A pin is a better explanation than any op inside the pinned layer, so pins go first.
     tracker.freezes[:0] = pins
     return resolve(tracker, weights)
+
+
+def _visit(tracker: Tracker, node: Node) -> None:
+    tracker.node = node
+    if node.weight is not None:
+        tracker.axes[node.outputs[0]] = tracker.weights[node.weight]
+    elif node.is_adjustable and node.loop is not None:
+        loop_rules.loop(tracker, node, functools.partial(_visit, tracker))
+    elif node.is_adjustable and node.type in loop_rules.LIST_OPS:
+        loop_rules.tensor_list(tracker, node)
+    elif node.table is not None:
+        tracker.axes[node.outputs[0]] = slice_rules.look_up(tracker, node)
+    else:
+        _apply_rule(tracker, node)
+        for inner in all_nodes(node.loop.nodes) if node.loop else ():
+            weight = inner.weight or inner.table
+            for ids in tracker.weights[weight].values() if weight else ():
+                tracker.freeze(ids, blame(node, "reads them in a loop"))
 
 
 def _apply_rule(tracker: Tracker, node: Node) -> None:
@@ -75,11 +88,8 @@ def _apply_rule(tracker: Tracker, node: Node) -> None:
             tracker.axes[node.outputs[0]] = axes
     if cause is not None:
         tracker.fixed_by.update(dict.fromkeys(node.outputs, cause))
-    if node.type in rules.ELASTIC_SOURCES or (
-        rule is rules.elementwise
-        and all(value in tracker.elastic or value.shape == () for value in node.inputs)
-    ):
-        tracker.elastic.add(node.outputs[0])
+    if elastic := elasticity.elastic_axes(tracker, node):
+        tracker.elastic[node.outputs[0]] = elastic
 
 
 def _tie_calls(tracker: Tracker, values: Sequence[Value]) -> None:

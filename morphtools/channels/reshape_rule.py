@@ -12,6 +12,7 @@ import numpy as np
 
 from morphtools.channels.tracker import Axes, Tracker, blame
 from morphtools.graph.flat import Node
+from morphtools.graph.shape_arithmetic import fold
 
 
 def reshape(tracker: Tracker, node: Node) -> Axes:
@@ -28,11 +29,18 @@ def reshape(tracker: Tracker, node: Node) -> Axes:
             placed = (len(after) - 1, ids) if is_last else None
         else:
             stride = math.prod(before[axis + 1 :])
-            placed = _place(ids, stride, after) or _split(tracker, ids, stride, after)
+            placed = _place(ids, stride, after) or _split(tracker, node, ids, stride, after)
         if placed is None or placed[0] in axes:
             tracker.freeze(ids, blame(node, "mixes them with another axis"))
         else:
             axes[placed[0]] = placed[1]
+    if node.repeated_axis is not None:
+        # Each key and value head stays, and serves equally many of the query heads.
+        axis, heads = node.repeated_axis, before[node.repeated_axis]
+        if axis in axes:
+            tracker.freeze(axes[axis], blame(node, "shares them among the query heads"))
+        axes[axis] = tracker.new_ids(after[axis])
+        tracker.balance(np.split(axes[axis], heads))
     return axes
 
 
@@ -50,7 +58,7 @@ def _place(ids: np.ndarray, stride: int, shape: tuple[int, ...]) -> tuple[int, n
 
 
 def _split(
-    tracker: Tracker, ids: np.ndarray, stride: int, shape: tuple[int, ...]
+    tracker: Tracker, node: Node, ids: np.ndarray, stride: int, shape: tuple[int, ...]
 ) -> tuple[int, np.ndarray] | None:
     """Handles an axis that becomes several. One of them can shrink, the others are tied."""
     strides = [math.prod(shape[axis:]) for axis in range(len(shape) + 1)]
@@ -60,7 +68,10 @@ def _split(
     block = ids.reshape(shape[first : strides.index(stride)])
     # After a flatten the ids vary along one axis only. Otherwise the last axis is the channels.
     varying = [axis for axis in range(block.ndim) if np.diff(block, axis=axis).any()]
-    axis = varying[-1] if varying else block.ndim - 1
+    axis = varying[0 if node.cuts_whole_groups else -1] if varying else block.ndim - 1
+    if node.is_adjustable and (sizes := fold(node.inputs[1])) is not None:
+        # Python code leaves one size open, and fixes the others.
+        axis = next((each for each in varying if sizes[first + each] == -1), axis)
     rows = np.moveaxis(block, axis, -1).reshape(-1, block.shape[axis])
     tracker.tie(rows.ravel(), np.tile(rows[0], len(rows)))
     return first + axis, rows[0]

@@ -16,15 +16,12 @@ from morphtools.graph.flat import FUSED_NORM_OPS, PRODUCT_OPS, Node
 Rule = Callable[[Tracker, Node], Axes]
 RULES: dict[str, Rule] = {}
 
-# Ops that make a tensor of any shape they are given.
-ELASTIC_SOURCES = frozenset({"Fill", "RandomStandardNormal", "RandomUniform"}) | frozenset(
-    {"StatelessRandomNormalV2", "StatelessRandomUniformV2"}
-)
-
 _UNARY = "Abs Cast Elu Erf Erfc Exp LeakyRelu Neg Relu Relu6 Rsqrt Selu Sigmoid Softplus Softsign"
-_UNARY += " Round Sign Sqrt Square StopGradient Tanh"
+_UNARY += " Round Sign Sqrt Square StopGradient Tanh Ceil CheckNumerics Cos EnsureShape Expm1 Floor"
+_UNARY += " IsFinite IsInf IsNan Log Log1p LogicalNot OnesLike Reciprocal Sin ZerosLike"
 _BROADCASTING = "Add AddN AddV2 Greater GreaterEqual Maximum Minimum Mul Pow RealDiv SelectV2"
-_BROADCASTING += " SquaredDifference Sub"
+_BROADCASTING += " SquaredDifference Sub ClipByValue DivNoNan Equal Less LessEqual LogicalAnd"
+_BROADCASTING += " LogicalOr MulNoNan NotEqual"
 ELEMENTWISE = (*_UNARY.split(), *_BROADCASTING.split())
 
 
@@ -58,7 +55,14 @@ def elementwise(tracker: Tracker, node: Node) -> Axes:
     return axes
 
 
-@rule("Shape")
+@rule("Select")
+def _select(tracker: Tracker, node: Node) -> Axes:
+    # A condition of lower rank lines up from the left.
+    is_full = len({value.shape for value in node.inputs}) == 1
+    return elementwise(tracker, node) if is_full else tracker.freeze_inputs(node)
+
+
+@rule("Shape", "Size")
 def _reads_no_values(tracker: Tracker, node: Node) -> Axes:
     return {}
 
@@ -100,13 +104,24 @@ def _move_pixels_to_or_from_batch(tracker: Tracker, node: Node) -> Axes:
     return tracker.pass_all_but(node, set(range(blocked + 1)), "rearranges them")
 
 
-@rule("Softmax")
+@rule("DepthToSpace", "SpaceToDepth")
+def _move_pixels_to_or_from_channels(tracker: Tracker, node: Node) -> Axes:
+    axis, pixels = layouts.channel_axis(node, 4), node.attr("block_size") ** 2
+    axes = tracker.pass_all_but(node, set(range(4)) - {axis}, "rearranges them")
+    if axis not in axes or node.type == "SpaceToDepth":
+        return {axis: np.tile(ids, pixels) for axis, ids in axes.items()}
+    first = axes[axis][: len(axes[axis]) // pixels]
+    tracker.tie(axes[axis], np.tile(first, pixels))
+    return {axis: first}
+
+
+@rule("Softmax", "LogSoftmax")
 def _softmax(tracker: Tracker, node: Node) -> Axes:
     tracker.pass_all_but(node, {len(known_shape(node.inputs[0])) - 1}, "normalizes across them")
     return tracker.of(node.inputs[0])
 
 
-@rule("Pad", "MirrorPad")
+@rule("Pad", "PadV2", "MirrorPad")
 def _pad(tracker: Tracker, node: Node) -> Axes:
     paddings = node.inputs[1].constant()
     if paddings is None:
@@ -121,7 +136,36 @@ def _tile(tracker: Tracker, node: Node) -> Axes:
     return tracker.pass_all_but(node, tiled, "repeats them")
 
 
-@rule("Max", "Mean", "Sum")
+@rule("BroadcastTo")
+def _broadcast(tracker: Tracker, node: Node) -> Axes:
+    before, after = known_shape(node.inputs[0]), known_shape(node.outputs[0])
+    offset = len(after) - len(before)
+    spread = {a for a, size in enumerate(before) if size != after[offset + a]}
+    # The target shape is a constant, unless Python code works it out anew.
+    changed = spread if node.is_adjustable else set(range(len(before)))
+    axes = tracker.pass_all_but(node, changed, "broadcasts them to a fixed shape")
+    return {offset + axis: ids for axis, ids in axes.items()}
+
+
+@rule("ReverseV2")
+def _reverse(tracker: Tracker, node: Node) -> Axes:
+    indices = node.inputs[1].constant()
+    if indices is None:
+        return tracker.freeze_inputs(node)
+    reversed_axes = set((indices % len(known_shape(node.inputs[0]))).tolist())
+    return tracker.pass_all_but(node, reversed_axes, "reverses them")
+
+
+@rule("Pack")
+def _stack(tracker: Tracker, node: Node) -> Axes:
+    new = node.attr("axis") % len(known_shape(node.outputs[0]))
+    axes: Axes = {}
+    for axis in {axis for part in node.inputs for axis in tracker.of(part)}:
+        axes |= on(axis + (axis >= new), tracker.unify(node, [(v, axis) for v in node.inputs]))
+    return axes
+
+
+@rule("All", "Any", "Max", "Mean", "Min", "Sum")
 def _reduce(tracker: Tracker, node: Node) -> Axes:
     indices = node.inputs[1].constant()
     if indices is None:
@@ -171,3 +215,6 @@ rule("ExpandDims", "Reshape", "Squeeze")(reshape_rule.reshape)
 rule(*PRODUCT_OPS)(product_rule.multiply)
 rule("StridedSlice")(slice_rules.strided_slice)
 rule("Split", "SplitV")(slice_rules.split)
+rule("Slice")(slice_rules.sized_slice)
+rule("Unpack")(slice_rules.unstack)
+rule("GatherV2")(slice_rules.gather)

@@ -4,7 +4,7 @@ import itertools
 
 import numpy as np
 
-from morphtools.channels.tracker import Axes, Tracker, known_shape
+from morphtools.channels.tracker import Axes, Tracker, blame, known_shape
 from morphtools.graph.flat import Node
 
 _MASKS = ("ellipsis", "new_axis", "shrink_axis", "begin", "end")
@@ -70,3 +70,48 @@ def split(tracker: Tracker, node: Node) -> Axes:
         if others or part:
             tracker.axes[value] = others | part
     return tracker.of(node.outputs[0])
+
+
+def sized_slice(tracker: Tracker, node: Node) -> Axes:
+    """Passes on the axes that are taken whole, where Python code works their sizes out anew."""
+    sizes = enumerate(zip(known_shape(node.inputs[0]), known_shape(node.outputs[0]), strict=True))
+    sliced = {axis for axis, (before, after) in sizes if before != after or not node.is_adjustable}
+    return tracker.pass_all_but(node, sliced, "slices them")
+
+
+def unstack(tracker: Tracker, node: Node) -> Axes:
+    """Hands each output the axes other than the one that is taken apart."""
+    gone = node.attr("axis") % len(known_shape(node.inputs[0]))
+    passed = tracker.pass_all_but(node, {gone}, "takes them apart")
+    axes = {axis - (axis > gone): ids for axis, ids in passed.items()}
+    tracker.axes.update(dict.fromkeys(node.outputs, axes) if axes else {})
+    return axes
+
+
+def gather(tracker: Tracker, node: Node) -> Axes:
+    """Passes on the axes other than the one that is indexed."""
+    index = node.inputs[2].constant()
+    if index is None or node.attr("batch_dims"):
+        return tracker.freeze_inputs(node)
+    indexed = int(index) % len(known_shape(node.inputs[0]))
+    return _gathered(tracker, node, tracker.of(node.inputs[0]), indexed)
+
+
+def look_up(tracker: Tracker, node: Node) -> Axes:
+    """The same for a lookup straight in a variable."""
+    assert node.table is not None
+    axes = tracker.weights[node.table]
+    if node.inputs[1].shape is not None and not node.attr("batch_dims"):
+        return _gathered(tracker, node, axes, 0)
+    for ids in axes.values():
+        tracker.freeze(ids, blame(node, "has a shape that is known only at run time"))
+    return {}
+
+
+def _gathered(tracker: Tracker, node: Node, axes: Axes, indexed: int) -> Axes:
+    indices = node.inputs[1]
+    tracker.freeze_axes(node, indices, "uses them as indices")
+    if indexed in axes:
+        tracker.freeze(axes[indexed], blame(node, "looks them up in a table"))
+    shift = len(known_shape(indices)) - 1
+    return {a + shift * (a > indexed): ids for a, ids in axes.items() if a != indexed}

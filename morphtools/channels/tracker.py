@@ -42,8 +42,11 @@ class Tracker:
         self.grouped: dict[Weight, np.ndarray] = {}
         # Why a value's other axes have no ids, for the report when something is tied to one.
         self.fixed_by: dict[Value, str] = {}
-        # Values such as dropout noise, which take whatever shape they are asked for.
-        self.elastic: set[Value] = set()
+        # The axes along which a value, such as dropout noise, takes any size that it is asked for.
+        self.elastic: dict[Value, set[int]] = {}
+        self.weights: dict[Weight, Axes] = {}
+        # The axes of the elements of each list that a recurrent layer reads or fills.
+        self.lists: dict[Value, Axes] = {}
 
     def of(self, value: Value) -> Axes:
         """Returns the ids on each tracked axis of `value`."""
@@ -91,7 +94,7 @@ class Tracker:
         for value, axis in places:
             ids = self.of(value).get(axis)
             if ids is None:
-                fixed = fixed if value in self.elastic else value
+                fixed = fixed if axis in self.elastic.get(value, ()) else value
             elif shared is None:
                 shared = ids
             else:

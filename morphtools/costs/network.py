@@ -8,8 +8,9 @@ from typing import Generic
 from morphtools.channels.channel_map import ChannelMap
 from morphtools.channels.propagation import map_channels
 from morphtools.costs.product_search import find_products
-from morphtools.costs.products import Product, Width, made_groups, output_axes
+from morphtools.costs.products import Product, Width, made_groups, makers, output_axes
 from morphtools.graph import user_constraints
+from morphtools.graph.flat import weight_behind
 from morphtools.graph.user_constraints import Graph
 from morphtools.options import Options
 
@@ -40,13 +41,34 @@ class Network(Generic[Graph]):
 
     @functools.cached_property
     def layers(self) -> dict[str, Width]:
-        """The output channels of each layer, and the heads of each attention layer."""
-        return output_axes(self.products) | {
-            f"{name}/heads": self.channels.weights[weight][axis]
-            for name, (weight, axis) in self.graph.heads.items()
+        """The output channels of each layer, and any heads, units and embedding widths."""
+        named = self.graph.named_axes
+        # A stack of recurrent cells has a width for each cell, and none of its own.
+        stacks = {
+            name.rpartition("/")[0] for name, (w, _) in named.items() if w.role == "recurrent"
         }
+        looped = {each.node.layer for each in self.products if each.node.is_adjustable}
+        made = {k: v for k, v in output_axes(self.products).items() if k not in stacks & looped}
+        return made | {name: self.channels.weights[w][axis] for name, (w, axis) in named.items()}
+
+    @functools.cached_property
+    def nameable(self) -> dict[str, Width]:
+        """`layers`, and the names that a structure file may also have for them.
+
+        A layer that holds others stands for the last of them, and a weight's own layer for itself.
+        """
+        found: dict[str, Width] = {}
+        paths = getattr(self.graph, "weight_paths", {})
+        for each in makers(self.products):
+            parts = each.node.layer.split("/")
+            found |= {"/".join(parts[:end]): each.outputs for end in range(1, len(parts))}
+        for each in makers(self.products):
+            if each.layout and (path := paths.get(weight_behind(each.layout.kernel))):
+                found[path] = each.outputs
+        return found | self.layers
 
     @functools.cached_property
     def made_groups(self) -> set[int]:
         """The groups that are output channels of some layer."""
-        return made_groups(self.products)
+        named = (self.channels.weights[w][axis] for w, axis in self.graph.named_axes.values())
+        return made_groups(self.products).union(*(axis.groups for axis in named))

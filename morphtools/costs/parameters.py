@@ -1,8 +1,11 @@
 """Costs that count weights."""
 
+import math
+
+from morphtools.channels.channel_map import full_size
 from morphtools.costs.bilinear import Charge, summed
 from morphtools.costs.network import Network
-from morphtools.graph.flat import weight_source
+from morphtools.graph.flat import all_nodes, weight_source
 from morphtools.options import Options
 
 
@@ -16,5 +19,29 @@ def _kernel_entries(network: Network, options: Options) -> list[Charge]:
     return [Charge(p.node, p.inputs, p.outputs, ((p.taps, 0, 0, 0),)) for p in owners.values()]
 
 
+def _all_entries(network: Network, options: Options) -> list[Charge]:
+    graph, channels = network.graph, network.channels
+    weights, unread = graph.parameters or (graph.weights, 0)
+    readers = {
+        weight: node
+        for outer in graph.nodes
+        for node in all_nodes([outer])
+        if outer not in graph.outside and (weight := node.weight or node.table)
+    }
+    charges = [Charge(graph.nodes[0], 1, 1, ((0 if graph.outside else unread, 0, 0, 0),))]
+    for weight in (each for each in weights if each in readers):
+        axes = dict(channels.weights[weight])
+        if weight in channels.grouped:
+            axes[len(weight.shape) - 2] = channels.grouped[weight][0]
+        free = [axis for axis in axes.values() if not axis.groups <= channels.frozen.keys()]
+        # No rule leaves a weight more than two axes that shrink, but for a per-position scale.
+        x, y, *_ = widths = [*free[::-1][:2], 1, 1]
+        rest = math.prod(weight.shape) / math.prod(map(full_size, widths))
+        charges.append(Charge(readers[weight], x, y, ((rest, 0, 0, 0),)))
+    return charges
+
+
+# What Keras's count_params counts.
+PARAMETERS = summed("parameters", _all_entries)
 # MorphNet's model size: no biases, norms or embedding tables.
 KERNEL_PARAMETERS = summed("kernel parameters", _kernel_entries)

@@ -47,6 +47,14 @@ class Product:
         return self.taps * self.positions
 
     @property
+    def makes_heads(self) -> bool:
+        """Whether each output channel is a whole vector, as in a projection to attention heads."""
+        if self.layout is None or self.node.type != "Einsum":
+            return False
+        *operands, result = layouts.labels_of(self.node)
+        return len(set(result) - set(operands[self.node.inputs.index(self.layout.data)])) > 1
+
+    @property
     def macs(self) -> float:
         """The multiply-accumulates for one example, before any pruning."""
         return self.repeats * full_size(self.inputs) * full_size(self.outputs)
@@ -93,8 +101,10 @@ def along(weight: Weight, axis: int, vector: np.ndarray) -> np.ndarray:
 
 
 def makers(products: Iterable[Product]) -> list[Product]:
-    """Returns the products that make channels: those with a kernel, and outside any loop."""
-    return [each for each in products if each.layout is not None and each.trips is None]
+    """Returns the products that make channels: those with a kernel, and in no opaque loop."""
+    return [
+        p for p in products if p.layout is not None and (p.trips is None or p.node.is_adjustable)
+    ]
 
 
 def output_axes(products: Iterable[Product]) -> dict[str, Width]:

@@ -7,7 +7,7 @@ from morphtools.costs.tpu_cycles import TpuCycles
 
 COSTS = {
     "flops": by_product("FLOPs", lambda each: (2 * each.repeats, 0, 0, 0)),
-    "params": parameters.KERNEL_PARAMETERS,
+    "params": parameters.PARAMETERS,
     "activations": by_product("channels", lambda each: (0, 0, bool(each.layout), 0)),
     "bit_ops": by_product("bit operations", lambda each: (each.bits * each.repeats, 0, 0, 0)),
     "latency": summed("ns", roofline.charges),

@@ -1,33 +1,44 @@
 """The calls of layers and operations in a trace, and what they say of its ops."""
 
+import dataclasses
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any
+
+import tensorflow as tf
 
 from morphtools.graph.flat import Pin, Value
 from morphtools.keras_compat import operations
 from morphtools.keras_compat.protocols import Layer
 
 
-class Call(NamedTuple):
+@dataclasses.dataclass(frozen=True, eq=False)
+class Call:
     """One call of a layer or an operation.
 
     Attributes:
-        name: The layer's path through nested models.
-        constants: The arguments after the first, with None in place of each tensor.
+        name: The layer's path through nested models and classes.
+        inputs: Of a call inside another layer, only those that the model's outputs depend on.
+        arguments: The positional and the keyword ones, with a `Value` or a spec for each tensor.
+        parent: The layer whose code made the call. None for a step in a graph of layers.
+        is_part: Whether it goes by its parent's name, as the projections of attention do.
     """
 
     layer: Layer
     name: str
     inputs: list[Value]
     outputs: list[Value]
-    constants: list[Any]
+    arguments: tuple[tuple[Any, ...], dict[str, Any]]
+    parent: Layer | None = None
+    is_part: bool = False
 
-
-def mark_adjustable(call: Call) -> None:
-    """Marks the op of a slice or a split whose bounds are plain numbers."""
-    if operations.name(call.layer) in ("getitem", "split") and len(call.inputs) == 1:
-        for value in call.outputs:
-            value.node.is_adjustable = value.node.type in ("SplitV", "StridedSlice")
+    @property
+    def constants(self) -> list[Any]:
+        """The arguments after the first, with None in place of each tensor."""
+        args, kwargs = self.arguments
+        rest = [*args, *(value for key, value in kwargs.items() if key != "name")][1:]
+        return tf.nest.map_structure(
+            lambda x: None if isinstance(x, Value | tf.TypeSpec) or tf.is_tensor(x) else x, rest
+        )
 
 
 def pins_for_shapes(calls: Sequence[Call]) -> Iterator[Pin]:
@@ -38,6 +49,8 @@ def pins_for_shapes(calls: Sequence[Call]) -> Iterator[Pin]:
     # For each value that holds sizes, the axes that each of its entries was computed from.
     origins: dict[Value, list[list[tuple[Value, int]]]] = {}
     for call in calls:
+        if call.parent is not None:
+            continue  # Python code, which a second trace checks.
         operation = operations.name(call.layer)
         if operation in ("shape", "size") and call.inputs[0].shape is not None:
             entries = [[(call.inputs[0], axis)] for axis in range(len(call.inputs[0].shape))]

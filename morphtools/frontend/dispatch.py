@@ -6,7 +6,7 @@ from typing import Any
 import tensorflow as tf
 
 from morphtools.errors import MorphtoolsError
-from morphtools.frontend import keras_adapter, tensor_adapter, weight_roles
+from morphtools.frontend import keras_adapter, tensor_adapter
 from morphtools.frontend.input_shapes import argument_specs, batch_shape, example_shapes
 from morphtools.frontend.saved_function import SavedFunction
 from morphtools.graph.flat import FlatGraph
@@ -18,7 +18,7 @@ def flatten(model: Any, input_shape: Any = None, training: bool = False) -> Flat
 
     `training` asks a Keras model for the forward pass of training.
     """
-    if libraries.is_layer_graph(model) or type(model) is libraries.of(model).LIBRARY.Sequential:
+    if libraries.is_layer(model):
         return keras_adapter.trace(model, input_shape, training)
     if isinstance(model, SavedFunction):
         return _from_function(model.function, model.name, input_shape)
@@ -27,7 +27,7 @@ def flatten(model: Any, input_shape: Any = None, training: bool = False) -> Flat
     if hasattr(model, "signatures") and not callable(model):
         return flatten(SavedFunction(model, "The SavedModel"), input_shape)
     if callable(model):
-        return _trace(model, input_shape, training)
+        return _trace(model, input_shape)
     return tensor_adapter.from_tensors(output_tensors(model))
 
 
@@ -58,38 +58,24 @@ def output_tensors(ends: Any) -> list[tf.Tensor]:
     return tensors
 
 
-def _trace(model: Any, input_shape: Any, training: bool) -> FlatGraph:
-    is_keras = libraries.is_layer(model)
+def _trace(model: Any, input_shape: Any) -> FlatGraph:
     name = getattr(model, "name", None) or getattr(model, "__name__", type(model).__name__)
-    if is_keras and not model.built:
-        raise MorphtoolsError(f"Model {name!r} is not built. Call it on a batch first.")
-    if is_keras:
-        libraries.check_one_library(model)
     specs = argument_specs(model, name, input_shape)
     outputs: list[tf.Tensor] = []
 
     def forward(*inputs: Any) -> None:
-        if is_keras:
-            result = model(inputs[0] if len(inputs) == 1 else list(inputs), training=training)
-        else:
-            result = model(*inputs, **_inference_argument(model))
+        result = model(*inputs, **_inference_argument(model))
         outputs[:] = [each for each in tf.nest.flatten(result) if tf.is_symbolic_tensor(each)]
 
     # Traced apart from any function that is being built.
     with tf.init_scope():
         try:
-            tf.function(forward, autograph=not is_keras).get_concrete_function(*specs)
+            tf.function(forward).get_concrete_function(*specs)
         except (TypeError, ValueError, NotImplementedError) as error:
             raise MorphtoolsError(
                 f"Model {name!r} could not be traced with tf.function on {specs}: {error}"
             ) from error
-    if is_keras:
-        libraries.of(model).forget_losses(model)
-    graph = tensor_adapter.from_tensors(
-        output_tensors(outputs), name=name, layer_names=layer_names(model) if is_keras else None
-    )
-    weight_roles.label(model, {id(weight.variable): weight for weight in graph.weights})
-    return graph
+    return tensor_adapter.from_tensors(output_tensors(outputs), name=name)
 
 
 def _inference_argument(model: Any) -> dict[str, bool]:
@@ -97,13 +83,3 @@ def _inference_argument(model: Any) -> dict[str, bool]:
     parameters = inspect.signature(function).parameters
     needed = [name for name, each in parameters.items() if each.default is each.empty]
     return {name: False for name in ("training", "is_training") if name in needed}
-
-
-def layer_names(model: Any, prefix: str = "") -> dict[int, str]:
-    """Returns, by the id of each variable, the path of the innermost layer that holds it."""
-    names = {}
-    for layer in libraries.sublayers(model, recursive=False)[1:]:
-        for weight in libraries.weights_of(layer):
-            names[id(libraries.unwrapped(weight))] = prefix + layer.name
-        names |= layer_names(layer, f"{prefix}{layer.name}/")
-    return names

@@ -3,22 +3,27 @@
 import itertools
 import numbers
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import keras
 import tensorflow as tf
 
 from morphtools.errors import MorphtoolsError
-from morphtools.keras_compat import libraries
+from morphtools.keras_compat import keras_hub_layers, libraries
 from morphtools.keras_compat.protocols import Model, Nest
 
 
 def input_specs(model: Model, input_shape: Any) -> Nest:
-    """Returns static specs for a layer graph's inputs, at batch 1 unless it fixes another."""
+    """Returns static specs for a Keras model's inputs, at batch 1 unless it fixes another."""
+    if not libraries.is_layer_graph(model):
+        arguments = argument_specs(model, model.name, input_shape)
+        return arguments[0] if len(arguments) == 1 else arguments
     structure = libraries.of(model).input_structure(model)
     inputs = keras.tree.flatten(structure)
     batch_size = next((each.shape[0] for each in inputs if each.shape and each.shape[0]), 1)
+    if input_shape is None and all(each.shape for each in inputs):
+        input_shape = [keras_hub_layers.example_shape(model, tuple(x.shape)[1:]) for x in inputs]
     specs = [
         tf.TensorSpec(batch_shape(tensor, shape, batch_size), tensor.dtype, _op_name(tensor.name))
         for tensor, shape in example_shapes(inputs, input_shape)
@@ -120,9 +125,16 @@ def _declared_specs(model: Any) -> list[Nest]:
     if signature:
         return list(signature)
     if libraries.is_tf_keras(model) and libraries.is_model(model) and model.save_spec():
-        return list(model.save_spec()[0][:1])
+        return _per_input(model.save_spec()[0][0])
     if libraries.is_layer(model):
         shape = (model.get_build_config() or {}).get("input_shape")
-        if shape is not None and all(isinstance(size, int | None) for size in shape):
-            return [tf.TensorSpec([None, *shape[1:]])]
+        if shape is not None:
+            to_spec = lambda sizes: tf.TensorSpec([None, *sizes[1:]])  # noqa: E731
+            return _per_input(keras.tree.map_shape_structure(to_spec, shape))
     return []
+
+
+def _per_input(specs: Nest) -> list[Nest]:
+    if isinstance(specs, Mapping):
+        return [dict(specs)]
+    return list(specs) if isinstance(specs, list | tuple) else [specs]

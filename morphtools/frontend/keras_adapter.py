@@ -1,47 +1,67 @@
 """Traces a Keras model of either library into a flat graph, noting the layer behind each op."""
 
-import bisect
 import collections
 import dataclasses
-from collections.abc import Sequence
+import math
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import keras
 import tensorflow as tf
 
-from morphtools._util import tf_internals
 from morphtools.errors import MorphtoolsError
-from morphtools.frontend import weight_roles
-from morphtools.frontend.calls import Call, mark_adjustable, pins_for_shapes
+from morphtools.frontend.calls import Call, pins_for_shapes
 from morphtools.frontend.input_shapes import input_specs
-from morphtools.graph.flat import FlatGraph, Pin, Value
+from morphtools.frontend.layer_facts import LayerFacts
+from morphtools.frontend.recording import Recorded, Recording, tensors
+from morphtools.graph.flat import PRODUCT_OPS, FlatGraph, Node, Pin, Value, Weight, weight_behind
 from morphtools.graph.flattener import Flattener
-from morphtools.keras_compat import layer_kinds, libraries, operations, replay
-from morphtools.keras_compat.protocols import Layer, Model
+from morphtools.keras_compat import layer_kinds, libraries
+from morphtools.keras_compat.protocols import Layer, Model, Nest
 
 
 @dataclasses.dataclass(frozen=True)
 class KerasGraph(FlatGraph):
-    """A flat graph, with what surgery needs to find its way back to the layers."""
+    """A flat graph, with what surgery needs to find its way back to the layers.
+
+    Attributes:
+        calls: Each after the calls that its layer's code made.
+        nested: The calls of nested graphs of layers, with the inputs in the order of their own.
+        code: The names of the layers whose ops come from code that morphtools does not know.
+        weight_paths: The path of the innermost layer that holds each weight.
+    """
 
     model: Model
     input_specs: Any
     calls: Sequence[Call]
-    # By the id of the layer, a call of each layer that can be rebuilt at another width.
-    resizable: dict[int, Call]
+    nested: Sequence[Call]
+    code: frozenset[str]
+    weight_paths: Mapping[Weight, str]
 
     def uses(self) -> collections.Counter[int]:
         """Returns how often each layer is called, by its id."""
         return collections.Counter(id(call.layer) for call in self.calls)
 
+    def leaves(self) -> list[Call]:
+        """Returns the calls of the stock layers and operations that have names of their own."""
+        parents = {id(call.parent) for call in self.calls if not call.is_part}
+        return [
+            call
+            for call in self.calls
+            if not call.is_part and id(call.layer) not in parents and call.name not in self.code
+        ]
+
     def readers(self) -> dict[Value, list[Any]]:
-        """Returns the layers that read each value. None stands for the model's caller."""
+        """Returns the layers that read each value. None stands for Python code, or the caller."""
         readers: dict[Value, list[Any]] = collections.defaultdict(list)
-        for call in self.calls:
+        leaves = self.leaves()
+        for call in leaves:
             # A layer that passes its input on in inference, as dropout does, is not a reader.
             for value in (each for each in call.inputs if each not in call.outputs):
                 readers[value].append(call.layer)
-        for value in self.ends[1]:
+        named = {call.name for call in leaves}
+        others = [v for node in self.nodes if node.layer not in named for v in node.inputs]
+        for value in (*others, *self.ends[1]):
             readers[value].append(None)
         return readers
 
@@ -50,20 +70,58 @@ def trace(model: Model, input_shape: Any = None, training: bool = False) -> Kera
     """Returns the flat graph of the model's inference pass.
 
     Args:
-        model: A functional or Sequential model.
+        model: A built model of any kind.
         input_shape: The shape of one example, or for several inputs a list or dict of shapes.
             Needed only where the model leaves a size open.
         training: Whether to trace the forward pass of training instead.
     """
     check_model(model)
-    specs = input_specs(model, input_shape)
+    return trace_at(model, input_specs(model, input_shape), training)
+
+
+def trace_at(
+    model: Model, specs: Nest, training: bool = False, names: Mapping[int, str] | None = None
+) -> KerasGraph:
+    """Traces a model on inputs of these specs. `names` are for its layers, by their ids."""
+    return _trace(model, specs, lambda r, inputs: r.run_model(model, inputs, training), names or {})
+
+
+def trace_call(
+    layer: Any, args: Sequence[Any], kwargs: dict[str, Any], names: Mapping[int, str]
+) -> KerasGraph:
+    """Traces one call of a layer by itself, with a spec in place of each tensor."""
+    flat = tf.nest.flatten((tuple(args), kwargs))
+
+    def run(recording: Recording, inputs: list[tf.Tensor]) -> Nest:
+        given = iter(inputs)
+        filled = [next(given) if isinstance(each, tf.TensorSpec) else each for each in flat]
+        arguments = tf.nest.pack_sequence_as((tuple(args), kwargs), filled)
+        return recording.visit(layer, layer.name, *arguments)
+
+    return _trace(layer, [each for each in flat if isinstance(each, tf.TensorSpec)], run, names)
+
+
+def check_model(model: Model) -> None:
+    """Raises unless `model` is built, and of one library."""
+    if type(model) is libraries.of(model).LIBRARY.Sequential and not model.built:
+        raise MorphtoolsError(
+            f"Model {model.name!r} is not built. Start it with keras.Input, or call model.build."
+        )
+    if not model.built:
+        raise MorphtoolsError(f"Model {model.name!r} is not built. Call it on a batch first.")
+    libraries.check_one_library(model)
+
+
+def _trace(
+    model: Model, specs: Nest, run: Callable[[Recording, Nest], Nest], names: Mapping[int, str]
+) -> KerasGraph:
     with tf.init_scope():
         try:
             try:
-                recording = _Recording(model, specs, training, autograph=False)
+                recording = Recording(run, specs, False, names)
             except tf.errors.OperatorNotAllowedInGraphError:
                 # AutoGraph is slow, and only a custom layer that branches on a tensor needs it.
-                recording = _Recording(model, specs, training, autograph=True)
+                recording = Recording(run, specs, True, names)
         except (TypeError, ValueError, NotImplementedError) as error:
             raise MorphtoolsError(
                 f"Model {model.name!r} could not be traced with tf.function on inputs of shape "
@@ -74,115 +132,131 @@ def trace(model: Model, input_shape: Any = None, training: bool = False) -> Kera
     return _assemble(model, specs, recording)
 
 
-def check_model(model: Model) -> None:
-    """Raises unless `model` is a built Keras model that is a graph of layers."""
-    if not libraries.is_layer_graph(model):
-        raise MorphtoolsError(
-            f"Model {model.name!r} is not built. Start it with keras.Input, or call model.build."
-        )
-    libraries.check_one_library(model)
-
-
-class _Recording:
-    """One trace of a model, with the tensors of each call of a layer or of a nested model."""
-
-    def __init__(self, model: Model, specs: Any, training: bool, autograph: bool) -> None:
-        self.calls: list[tuple[Any, str, list[tf.Tensor], list[tf.Tensor], list[Any]]] = []
-        self.first_ops: list[int] = []
-        self.nested: dict[int, list[list[tf.Tensor]]] = collections.defaultdict(list)
-        self._names: dict[int, str] = {}
-
-        def forward(inputs: Any) -> None:
-            self.inputs = _tensors(inputs)
-            self.outputs = _tensors(
-                replay.run(model, inputs, self._visit, self._visit_nested, training)
-            )
-
-        if autograph:
-            self.graph = tf.function(forward).get_concrete_function(specs).graph
-            return
-        # The graph never runs, so it can do without the work of becoming a function.
-        self.graph = tf_internals.scratch_graph()
-        with self.graph.as_default():
-            placeholder = tf.compat.v1.placeholder
-            forward(
-                keras.tree.map_structure(lambda s: placeholder(s.dtype, s.shape, s.name), specs)
-            )
-
-    def _visit(self, layer: Layer, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        self.first_ops.append(tf.compat.v1.get_default_graph().version)
-        outputs = replay.invoke(layer, name, args, kwargs)
-        constants = []
-        if operations.name(layer):
-            rest = [*args, *(value for key, value in kwargs.items() if key != "name")][1:]
-            constants = tf.nest.map_structure(lambda x: None if tf.is_tensor(x) else x, rest)
-        name = self._names.setdefault(id(layer), name)
-        self.calls.append((layer, name, _tensors((args, kwargs)), _tensors(outputs), constants))
-        return outputs
-
-    def _visit_nested(self, model: Model, inputs: Any) -> None:
-        self.nested[id(model)].append(_tensors(inputs))
-
-
-def _assemble(model: Model, specs: Any, recording: _Recording) -> KerasGraph:
+def _assemble(model: Model, specs: Nest, recording: Recording) -> KerasGraph:
     positions = {id(op): position for position, op in enumerate(recording.graph.get_operations())}
 
     def layer_of(op: tf.Operation, caller: str | None) -> str:
-        if caller is not None:
-            return caller
-        index = bisect.bisect_right(recording.first_ops, positions[id(op)]) - 1
-        return recording.calls[index][1] if index >= 0 else ""
+        return recording.owner_at(positions[id(op)]) if caller is None else caller
 
     flattener = Flattener(recording.inputs, layer_of)
-    calls = [
-        Call(layer, name, flattener.values(inputs), flattener.values(outputs), constants)
-        for layer, name, inputs, outputs, constants in recording.calls
-    ]
-    outputs = flattener.values(recording.outputs)
-    pins = [
-        Pin("tied to the model's input", flattener.values(recording.inputs)),
-        Pin("part of the model's output", outputs),
-        *pins_for_shapes(calls),
-    ]
-    resizable, heads = {}, {}
-    # One config serves all calls of a nested model, and of a layer that is given sizes.
-    uses = {key: list(map(flattener.values, each)) for key, each in recording.nested.items()}
-    for call in calls:
-        layer = call.layer
-        weights = weight_roles.label(layer, flattener.weights)
-        if (obstacle := layer_kinds.obstacle(layer)) is not None:
-            reason = f"held by {call.name!r} ({type(layer).__name__}), {obstacle}"
-            pins.append(Pin(reason, call.inputs + call.outputs, weights))
-            continue
-        resizable[id(layer)] = call
-        mark_adjustable(call)
-        if layer_kinds.kind(layer) == "Reshape" or operations.name(layer) in operations.SIZED:
-            uses.setdefault(id(layer), []).append(call.inputs[:1] + call.outputs)
-        elif layer_kinds.kind(layer) == layer_kinds.ATTENTION:
-            kernels = map(libraries.unwrapped, layer_kinds.attention_kernels(layer))
-            *projections, last = (flattener.weights[id(each)] for each in kernels)
-            heads[call.name] = last, 0
-            depths = [(last, 1), *((each, 2) for each in projections)]
-            pins.append(Pin(f"the depth of the heads of {call.name!r}", axes=depths))
+    for each in recording.calls:
+        if each.parent is None:
+            flattener.values([*each.inputs(), *tensors(each.outputs)])
+    inputs, outputs = flattener.values(recording.inputs), flattener.values(recording.outputs)
+    every = [_call(each, flattener) for each in (*recording.calls, *recording.nested)]
+    calls = [call for call in every if not libraries.is_layer_graph(call.layer)]
+    nested = [call for call in every if libraries.is_layer_graph(call.layer)]
+    facts = LayerFacts(calls, flattener.nodes, flattener.weights)
+    uses = facts.sized_calls
+    for call in nested:
+        uses[id(call.layer)].append(call.inputs)
+
+    paths = {flattener.weights.get(key): path for key, path in layer_names(model).items()}
+    held = {id(libraries.unwrapped(weight)): weight for weight in libraries.weights_of(model)}
+    strangers = [weight for key, weight in flattener.weights.items() if key not in held]
+    code = facts.code | _name_kernels(flattener.nodes, facts.code, paths)
+    shape = keras.tree.flatten(specs)[0].shape
     return KerasGraph(
         name=model.name,
         nodes=flattener.nodes,
         weights=list(flattener.weights.values()),
-        pins=pins,
-        batch_size=keras.tree.flatten(specs)[0].shape[0],
+        pins=[
+            Pin("tied to the model's input", inputs),
+            Pin("part of the model's output", outputs),
+            *pins_for_shapes(calls),
+            *facts.pins,
+            Pin("tied to a variable that is no weight of the model", weights=strangers),
+        ],
+        batch_size=shape[0] if shape else 1,
         alike=[
             same for each in uses.values() if len(each) > 1 for same in zip(*each, strict=False)
         ],
-        heads=heads,
-        ends=(flattener.values(recording.inputs), outputs),
+        named_axes=facts.named_axes,
+        balanced=facts.balanced,
+        held_layers=facts.held_layers,
+        parameters=_parameters(model, flattener.weights),
+        ends=(inputs, outputs),
         effects=flattener.effects(recording.graph),
         model=model,
         input_specs=specs,
         calls=calls,
-        resizable=resizable,
+        nested=nested,
+        code=frozenset(code),
+        weight_paths={weight: path for weight, path in paths.items() if weight is not None},
     )
 
 
-def _tensors(nest: Any) -> list[tf.Tensor]:
-    parts = tf.nest.flatten(keras.tree.flatten(nest), expand_composites=True)
-    return [part for part in parts if tf.is_symbolic_tensor(part)]
+def _call(recorded: Recorded, flattener: Flattener) -> Call:
+    def known(found: list[tf.Tensor]) -> list[Value]:
+        return [value for value in map(flattener.known, found) if value is not None]
+
+    def described(argument: Any) -> Any:
+        if not tf.is_symbolic_tensor(argument):
+            return argument
+        return flattener.known(argument) or tf.TensorSpec(argument.shape, argument.dtype)
+
+    layer, parent, inputs = recorded.layer, recorded.parent, recorded.inputs()
+    if libraries.is_layer_graph(layer):
+        given = recorded.args[0] if recorded.args else recorded.kwargs["inputs"]
+        inputs = tensors(_in_own_order(layer, given))
+    return Call(
+        layer,
+        recorded.name,
+        known(inputs),
+        known(tensors(recorded.outputs)),
+        tf.nest.map_structure(described, (recorded.args, recorded.kwargs)),
+        parent and parent.layer,
+        is_part=parent is not None and parent.name == recorded.name,
+    )
+
+
+def _in_own_order(model: Model, given: Nest) -> Nest:
+    """Lists a dict of inputs as a model does, which may know them by their names."""
+    structure = libraries.of(model).input_structure(model)
+    if not isinstance(given, Mapping):
+        return given
+    is_dict = isinstance(structure, Mapping)
+    names = sorted(structure) if is_dict else [x.name for x in keras.tree.flatten(structure)]
+    return [given[name] for name in names] if set(names) <= set(given) else given
+
+
+def _name_kernels(nodes: Sequence[Node], code: set[str], paths: Mapping[Any, str]) -> set[str]:
+    """Where one layer's code multiplies by several kernels, names each product by its kernel."""
+    found: dict[str, dict[Weight, list[Node]]] = collections.defaultdict(dict)
+    for node in nodes:
+        if node.layer in code and node.type in PRODUCT_OPS and node.is_activation:
+            for weight in filter(None, map(weight_behind, node.inputs)):
+                found[node.layer].setdefault(weight, []).append(node)
+    names: set[str] = set()
+    for layer, kernels in found.items():
+        for index, (weight, products) in enumerate(kernels.items()):
+            # A sublayer that ran inside a tf.function was not seen to be called.
+            name = paths.get(weight, layer)
+            if name == layer and len(kernels) > 1:
+                name = f"{layer}/kernel_{index}"
+            elif weight.layer != layer or len(kernels) == 1:
+                continue
+            names.add(name)
+            for node in products:
+                node.layer = name
+    return names
+
+
+def _parameters(model: Model, read: Mapping[int, Weight]) -> tuple[list[Weight], int]:
+    """Splits what `count_params` will count of a result, whose gates are folded away."""
+    gates = [each for each in libraries.sublayers(model) if layer_kinds.kind(each) == "Gate"]
+    logits = {id(weight) for gate in gates for weight in gate.weights}
+    weights = [each for each in libraries.weights_of(model) if id(each) not in logits]
+    shapes = {id(libraries.unwrapped(each)): each.shape for each in weights}
+    unread = sum(math.prod(shape) for key, shape in shapes.items() if key not in read)
+    return [weight for key, weight in read.items() if key in shapes], unread
+
+
+def layer_names(model: Layer, prefix: str = "") -> dict[int, str]:
+    """Returns, by the id of each variable, the path of the innermost layer that holds it."""
+    names = {}
+    for layer in libraries.sublayers(model, recursive=False)[1:]:
+        for weight in libraries.weights_of(layer):
+            names[id(libraries.unwrapped(weight))] = prefix + layer.name
+        names |= layer_names(layer, f"{prefix}{layer.name}/")
+    return names

@@ -6,8 +6,8 @@ from collections.abc import Mapping, Sequence
 
 import tensorflow as tf
 
+from morphtools.frontend import weight_roles
 from morphtools.graph.flat import (
-    FUSED_NORM_OPS,
     KERNEL_OPS,
     FlatGraph,
     Node,
@@ -54,7 +54,7 @@ def from_tensors(
     flattener = Flattener(inputs, _scope, shapes)
     ends = flattener.values(outputs)
     nodes = flattener.nodes
-    _find_roles(nodes)
+    weight_roles.find_gammas(nodes)
     _name_layers(nodes, layer_names or {})
     sources = [value for node in nodes if node.type == "Input" for value in node.outputs]
     pins = [Pin("tied to the model's input", sources)]
@@ -79,20 +79,6 @@ def _scope(op: tf.Operation, caller: str | None) -> str:
     if caller is None or re.fullmatch(r"(Stateful)?PartitionedCall(_\d+)?", caller):
         return scope or op.name
     return caller
-
-
-def _find_roles(nodes: Sequence[Node]) -> None:
-    """Tells gammas by their use: in a fused batch norm, or times a reciprocal square root."""
-    for node in nodes:
-        if node.type in FUSED_NORM_OPS:
-            candidates = node.inputs[1:2]
-        elif node.type == "Mul" and any(value.node.type == "Rsqrt" for value in node.inputs):
-            candidates = node.inputs
-        else:
-            continue
-        for weight in map(weight_behind, candidates):
-            if weight is not None and len(weight.shape) == 1:
-                weight.role = "gamma"
 
 
 def _name_layers(nodes: Sequence[Node], given: Mapping[int, str]) -> None:

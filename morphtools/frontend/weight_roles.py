@@ -1,9 +1,9 @@
-"""Tells the weights of a flat graph what only their Keras layers know."""
+"""Tells the weights of a flat graph what they are for."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
-from morphtools.graph.flat import Weight
+from morphtools.graph.flat import FUSED_NORM_OPS, Node, Weight, weight_behind
 from morphtools.keras_compat import larq, layer_kinds, libraries
 
 
@@ -18,3 +18,17 @@ def label(called: Any, known: Mapping[int, Weight]) -> list[Weight]:
                 weight.bits, weight.input_bits = larq.bits(layer, variable)
                 weights.append(weight)
     return weights
+
+
+def find_gammas(nodes: Iterable[Node]) -> None:
+    """Tells gammas by their use: in a fused batch norm, or times a reciprocal square root."""
+    for node in nodes:
+        if node.type in FUSED_NORM_OPS:
+            candidates = node.inputs[1:2]
+        elif node.type == "Mul" and any(value.node.type == "Rsqrt" for value in node.inputs):
+            candidates = node.inputs
+        else:
+            continue
+        for weight in map(weight_behind, candidates):
+            if weight is not None and len(weight.shape) == 1:
+                weight.role = "gamma"

@@ -34,6 +34,7 @@ class Weight:
     variable: tf.Variable  # Or the tensor of a reference variable that is in no collection.
     shape: tuple[int, ...]
     layer: str = ""
+    # "gamma", "beta", "gate", "table" for an embedding, "recurrent" for a recurrent kernel, or "".
     role: str = ""
     # What the quantizers of its layer leave of it, and of the input that it multiplies.
     bits: int | None = None
@@ -73,8 +74,12 @@ class Node:
     weight: Weight | None = None
     # Whether it varies by example, unlike weights, constants, shapes and batch statistics.
     is_activation: bool = False
-    # Whether surgery can rewrite its constant arguments, such as the bounds of a slice.
+    # Whether the sizes in its constant arguments, such as the bounds of a slice, follow a cut.
     is_adjustable: bool = False
+    # For a reshape that splits channels into groups, whether a cut takes whole groups.
+    cuts_whole_groups: bool = False
+    # For the reshape that ends a repeat along an axis, that axis, if the repeats follow a cut.
+    repeated_axis: int | None = None
     loop: Loop | None = None
     # The weight that an embedding lookup reads rows of.
     table: Weight | None = None
@@ -97,18 +102,20 @@ class Loop:
     """The body of a loop, and how often it runs, if that is known without running it."""
 
     nodes: Sequence[Node]
+    states: Sequence[Value]
     outputs: Sequence[Value]
     trips: int | None
 
 
 @dataclasses.dataclass(frozen=True)
 class Pin:
-    """Tensors, weights and single axes of either that must keep their size, and why."""
+    """Tensors, weights, single axes of either, and positions along an axis that must stay."""
 
     reason: str
     values: Sequence[Value] = ()
     weights: Sequence[Weight] = ()
     axes: Sequence[tuple[Value | Weight, int]] = ()
+    positions: Sequence[tuple[Weight, int, np.ndarray]] = ()
 
 
 @dataclasses.dataclass(frozen=True)
@@ -120,7 +127,12 @@ class FlatGraph:
         ties: Sets of tensors that the user wants to keep the same channels.
         outside: Nodes beyond the user's boundary, which add nothing to the cost.
         alike: Sets of tensors that must keep the same channels, because one config sizes them.
-        heads: For each attention layer, the axis of a weight that runs over its heads.
+        named_axes: By name, the widths that are no product's output: the axis of a weight that
+            runs over attention heads, recurrent units or the columns of an embedding.
+        balanced: Sets of axes of weights that must stay equally long.
+        held_layers: The layers that cannot be cut at all, each with the reason.
+        parameters: The weights that count as parameters, if not all do, and how many more
+            parameters the model has, which the graph does not read.
         ends: The model's inputs, and its outputs.
         effects: Ops that run for their side effects alone, each with its layer.
     """
@@ -133,7 +145,12 @@ class FlatGraph:
     ties: Sequence[Sequence[Value]] = dataclasses.field(default=(), kw_only=True)
     outside: frozenset[Node] = dataclasses.field(default=frozenset(), kw_only=True)
     alike: Sequence[Sequence[Value]] = dataclasses.field(default=(), kw_only=True)
-    heads: Mapping[str, tuple[Weight, int]] = dataclasses.field(default_factory=dict, kw_only=True)
+    named_axes: Mapping[str, tuple[Weight, int]] = dataclasses.field(
+        default_factory=dict, kw_only=True
+    )
+    balanced: Sequence[Sequence[tuple[Weight, int]]] = dataclasses.field(default=(), kw_only=True)
+    held_layers: Mapping[str, str] = dataclasses.field(default_factory=dict, kw_only=True)
+    parameters: tuple[Sequence[Weight], int] | None = dataclasses.field(default=None, kw_only=True)
     ends: tuple[Sequence[Value], Sequence[Value]] = dataclasses.field(
         default=((), ()), kw_only=True
     )

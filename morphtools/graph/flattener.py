@@ -95,6 +95,10 @@ class Flattener:
             self._visit([self._back_edges.pop()], self._known, None)
         return values
 
+    def known(self, tensor: tf.Tensor) -> Value | None:
+        """Returns the value of a tensor of the outermost graph, if anything has needed it."""
+        return self._known.get(id(tensor))
+
     def _visit(self, tensors: Sequence[tf.Tensor], known: Known, caller: str | None) -> list[Value]:
         # An explicit stack, because a deep model would overflow Python's.
         stack: list[tuple[tf.Tensor, str, Sequence[tf.Tensor]]] = [
@@ -192,7 +196,7 @@ class Flattener:
 
         updates, goes_on = outputs_of(bodies[0]), outputs_of(condition)[0]
         nodes, self.nodes = self.nodes, outer_nodes
-        return Loop(nodes, updates, loops.count_trips(goes_on, states, updates))
+        return Loop(nodes, states, updates, loops.count_trips(goes_on, states, updates))
 
     def _join_branches(
         self, tensor: tf.Tensor, inputs: tuple[Value, ...], layer: str, known: Known

@@ -26,7 +26,7 @@ def check(
     batch_size: int | None = None,
     training: bool = False,
     chip: str | None = "v5e",
-    score: str = "gamma",
+    score: str | None = None,
     cost: str = "flops",
     **options: Any,
 ) -> Report:

@@ -16,6 +16,7 @@ from morphtools.frontend import dispatch
 from morphtools.graph.flat import Node
 from morphtools.options import parse_options
 from morphtools.selection.analysis import Analysis, by_weights
+from morphtools.surgery import holds
 
 
 class Op(NamedTuple):
@@ -52,7 +53,7 @@ def explain(
     layer: str,
     other: str | None = None,
     *,
-    score: str = "gamma",
+    score: str | None = None,
     cost: str = "flops",
     input_shape: Any = None,
     **options: Any,
@@ -63,10 +64,10 @@ def explain(
         model: Any model that `Regularizer` takes.
         layer: A convolution or dense layer, named as in a structure.
         other: A second one.
-        score: As for `Regularizer`, like the arguments that follow.
+        score: As for `prune`, like the arguments that follow.
     """
     parsed = parse_options(options, score, cost)
-    graph = dispatch.flatten(model, input_shape)
+    graph = holds.pinned(dispatch.flatten(model, input_shape))
     explainer = _Explainer(by_weights(graph, score, cost, options=parsed, may_be_empty=True))
     return explainer.frozen(layer) if other is None else explainer.tied(layer, other)
 
@@ -84,9 +85,8 @@ class _Explainer:
             for each in makers(analysis.products)
             if each.layout is not None
         }
-        for name, (weight, axis) in analysis.graph.heads.items():
-            read = next(node for node in analysis.graph.nodes if node.weight is weight)
-            self._ids[f"{name}/heads"] = tracker.of(read.outputs[0])[axis]
+        for name, (weight, axis) in analysis.graph.named_axes.items():
+            self._ids[name] = tracker.weights[weight][axis]
 
     def tied(self, first: str, second: str) -> Explanation:
         tracker, families = self._channels.tracker, self._channels.families

@@ -6,7 +6,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from morphtools.frontend import dispatch
+from morphtools.frontend import keras_adapter
 from morphtools.frontend.keras_adapter import KerasGraph
 from morphtools.graph.flat import PRODUCT_OPS, FlatGraph, Node, Value
 from morphtools.keras_compat import larq, libraries
@@ -39,8 +39,15 @@ def find(model: Any, graph: FlatGraph) -> dict[str, Layer]:
         return layers.setdefault(name, Layer(name))
 
     if isinstance(graph, KerasGraph):
-        for call in graph.calls:
-            named(call.name).outputs += call.outputs
+        inner = {
+            v for call in graph.calls if call.parent and not call.is_part for v in call.outputs
+        }
+        parents = {id(call.parent) for call in graph.calls if not call.is_part}
+        for call in (each for each in graph.calls if not each.is_part):
+            # A layer that only hands on what its last sublayer made has no output of its own.
+            own = [v for v in call.outputs if id(call.layer) not in parents or v not in inner]
+            if own or id(call.layer) not in parents:
+                named(call.name).outputs += own
     else:
         active = [node for node in graph.nodes if node.is_activation and node.type != "Input"]
         read = {v.node for node in active for v in node.inputs if v.node.layer == node.layer}
@@ -74,15 +81,15 @@ def find(model: Any, graph: FlatGraph) -> dict[str, Layer]:
 
 def _keras_weights(model: Any, graph: FlatGraph) -> list[tuple[str, Any, Any]]:
     """Returns each weight of a Keras model, read or not, with its row's name and its own layer."""
-    if not libraries.is_layer(model):
+    if not isinstance(graph, KerasGraph):
         return []
-    if isinstance(graph, KerasGraph):
-        owners = [(c.name, c.layer) for c in graph.calls if libraries.is_layer(c.layer)]
-        names = {
-            id(libraries.unwrapped(w)): n for n, o in owners[::-1] for w in libraries.weights_of(o)
-        }
-    else:
-        names = dispatch.layer_names(model)
+    names = keras_adapter.layer_names(model)
+    # Inner calls come first, and have the last word.
+    for call in reversed(graph.calls):
+        if call.layer is not model:
+            names |= {
+                id(libraries.unwrapped(w)): call.name for w in libraries.weights_of(call.layer)
+            }
     # Innermost first, so that each weight is met with the layer that made it.
     return [
         (names.get(id(libraries.unwrapped(weight)), model.name), layer, weight)

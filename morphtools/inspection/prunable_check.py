@@ -10,7 +10,7 @@ from morphtools.options import Options
 from morphtools.selection.allowed_widths import Widths
 from morphtools.selection.analysis import by_weights
 from morphtools.selection.target import Target
-from morphtools.surgery import obstacles
+from morphtools.surgery import holds, obstacles
 
 # By a part of the reason for a freeze, what to do about it.
 _REMEDIES = {
@@ -18,15 +18,17 @@ _REMEDIES = {
     "model's input": "Put a layer between the input and the sum that ties them to it.",
     "has no rule": "Give the op a rule with morphtools.extend.register_op_rule.",
     "cannot rebuild": "Write that layer with stock layers or keras.ops, or accept its width.",
+    "whose code fixes": "Take the width from the input's shape, or say how the class's attributes "
+    "follow a cut, with morphtools.extend.register_attributes.",
     "normalizes across": "Use a batch norm there, or accept this width.",
 }
 
 
-def report(model: Any, graph: FlatGraph, score: str, cost: str, options: Options) -> Report:
+def report(model: Any, graph: FlatGraph, score: str | None, cost: str, options: Options) -> Report:
     """Checks the model under one score and one cost."""
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # What is uncounted goes into the report.
-        analysis = by_weights(graph, score, cost, options=options, may_be_empty=True)
+        analysis = by_weights(holds.pinned(graph), score, cost, options=options, may_be_empty=True)
     coverage, problems = analysis.ranking.coverage, []
     if reason := obstacles.obstacle(model):
         remedy = "Use the structure file to build the narrower model yourself."

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import importlib
 import json
 import os
 import pathlib
@@ -18,8 +19,8 @@ import tensorflow as tf
 from morphtools._util import files
 from morphtools.errors import MorphtoolsError, abridge, first_line
 from morphtools.frontend.saved_function import SavedFunction
-from morphtools.io import formats, larq_layers, unsafe_configs
-from morphtools.keras_compat import libraries
+from morphtools.io import cut_classes, formats, larq_layers, unsafe_configs
+from morphtools.keras_compat import keras_hub_layers, libraries
 
 _UNKNOWN = re.compile(r"(?:Could not locate|Could not deserialize|Unknown) [\w ]+:? '([^']+)'")
 
@@ -40,7 +41,8 @@ def load(
         trust: Whether Python code in the file may run, as that of a Lambda layer.
 
     Returns:
-        A model of the library that wrote the file, Keras 3 or tf_keras. For a SavedModel with no
+        A model of the library that wrote the file, Keras 3 or tf_keras. A class that morphtools
+        has cut is built from its config, and cut again in the same way. For a SavedModel with no
         Keras layers, a function that can be called, profiled, checked and regularized.
 
     Raises:
@@ -99,6 +101,13 @@ def _load_keras(
     # A SavedModel holds what Larq's layers compute, and so needs no stand-ins.
     spares = {} if found.kind == "legacy" else larq_layers.stand_ins(library)
     spares = spares | {each.__name__: each for each in internals.APPLICATION_LAYERS}
+    spares[cut_classes.NAME] = cut_classes.loader(internals)
+    config, compiled = cut_classes.unfolded(found.config[0]), found.config[1]
+    is_cut = config != found.config[0]
+    if is_cut and found.kind != "keras":
+        raise MorphtoolsError(f"{shown} holds a class that was cut, as only a .keras file can.")
+    if f'"{keras_hub_layers.PACKAGE}>' in json.dumps(config):
+        _register_keras_hub(shown)
     known = spares | library.saving.get_custom_objects() | given
 
     with library.saving.custom_object_scope(known):
@@ -109,13 +118,16 @@ def _load_keras(
                 functools.partial(keras2_saved_model.load, path, known, trust), shown
             )
         model_risks, compile_risks = (
-            [r for _, r in unsafe_configs.risks(c, known)] for c in found.config
+            [r for _, r in unsafe_configs.risks(c, known)] for c in (config, compiled)
         )
         if model_risks and not trust:
             raise _needs(shown, abridge(dict.fromkeys(model_risks)))
         with tempfile.TemporaryDirectory() as folder:
             if found.kind == "h5" and found.is_tf_keras:
                 path = _with_plain_functions(path, found.config[0], pathlib.Path(folder, "copy.h5"))
+            if is_cut:
+                whole = config | ({} if compiled is None else {"compile_config": compiled})
+                path = cut_classes.with_config(path, whole, pathlib.Path(folder, "copy.keras"))
             # Keras goes by the suffix.
             if path.is_file() and path.suffix != f".{found.kind}":
                 link = pathlib.Path(folder, f"model.{found.kind}")
@@ -126,6 +138,15 @@ def _load_keras(
                 _warn_uncompiled(shown, f"it needs {abridge(compile_risks)}")
                 return read(compile=False)
             return _compiled_if_possible(lambda compile: read(compile=compile), shown)
+
+
+def _register_keras_hub(shown: str) -> None:
+    try:
+        importlib.import_module(keras_hub_layers.PACKAGE)
+    except ImportError as error:
+        raise MorphtoolsError(
+            f"{shown} is a KerasHub model, and keras-hub cannot be imported: {first_line(error)}"
+        ) from error
 
 
 def _with_plain_functions(path: pathlib.Path, config: Any, spare: pathlib.Path) -> pathlib.Path:

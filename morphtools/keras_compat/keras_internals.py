@@ -2,7 +2,6 @@
 
 import collections
 import contextlib
-import copy
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -10,8 +9,9 @@ import keras
 import tensorflow as tf
 from keras import layers
 from keras.src.applications import convnext, inception_resnet_v2
-from keras.src.models.functional import Functional, functional_like_constructor
+from keras.src.models.functional import Functional
 
+from morphtools.keras_compat import keras_copying
 from morphtools.keras_compat.protocols import (
     Layer,
     LayerCaller,
@@ -23,6 +23,7 @@ from morphtools.keras_compat.protocols import (
 )
 
 LIBRARY = keras
+COPYING = keras_copying
 TITLE = "Keras 3"
 # An .h5 file does not say where these are defined.
 APPLICATION_LAYERS = (
@@ -30,8 +31,6 @@ APPLICATION_LAYERS = (
     convnext.StochasticDepth,
     inception_resnet_v2.CustomScaleLayer,
 )
-# The attributes in which a layer remembers its calls.
-CALL_RECORDS = ("_inbound_nodes", "_outbound_nodes", "_losses")
 
 _PLAIN_LAYERS = (layers.Activation, layers.BatchNormalization, layers.Conv2D, layers.ReLU)
 
@@ -118,49 +117,9 @@ def input_like(original: keras.KerasTensor, shape: Sequence[int | None]) -> kera
     )
 
 
-def rewire(model: Model, inputs: Nest, call: LayerCaller) -> Model:
-    """Builds a functional model like `model` from new symbolic inputs, as `replay` runs it."""
-    outputs = _run(model, inputs, call)
-    kind: Any = type(model) if functional_like_constructor(type(model)) else keras.Model
-    return kind(inputs, outputs, name=model.name)
-
-
-def copy_policy(source: Model, target: Model) -> None:
-    """Gives a model another's dtype policy, and leaves those of its layers."""
-    vars(target)["_dtype_policy"] = source.dtype_policy
-
-
 def flatten_layers(layer: Layer, recursive: bool) -> list[Layer]:
     """Returns `layer` and the layers inside it, each after its parent."""
     return layer._flatten_layers(recursive=recursive)
-
-
-def copy_variable(weight: Variable) -> Variable:
-    """Returns a new weight with the same value and settings."""
-    twin = keras.Variable(
-        weight.numpy(),
-        dtype=weight.dtype,
-        trainable=weight.trainable,
-        autocast=weight._autocast,
-        aggregation=weight.aggregation,
-        name=weight.name,
-    )
-    twin._path = weight.path
-    twin.regularizer, twin.constraint = weight.regularizer, weight.constraint
-    return twin
-
-
-def fill_copy(layer: Layer, attributes: dict[str, Any], memo: dict[int, Any]) -> None:
-    """Gives an empty layer deep copies of a built layer's attributes."""
-    # The original's tracker is locked, and knows its weights and layers by their addresses.
-    layer._initialize_tracker()
-    tracker = attributes["_tracker"]
-    memo[id(tracker)] = layer._tracker
-    for name, (_, store) in tracker.config.items():
-        memo[id(store)] = layer._tracker.config[name][1]
-        for each in store:
-            layer._tracker.add_to_store(name, copy.deepcopy(each, memo))
-    vars(layer).update(copy.deepcopy(attributes, memo))
 
 
 def stateless() -> contextlib.AbstractContextManager[Any]:

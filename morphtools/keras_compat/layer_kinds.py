@@ -1,4 +1,4 @@
-"""Which Keras layers can be rebuilt at other widths, and where their configs hold a width.
+"""What morphtools knows of each stock layer, and which layers run code that it does not know.
 
 Layers go by the names of their classes, which are the same in Keras 3 and in tf_keras.
 """
@@ -8,8 +8,14 @@ from typing import Any
 from morphtools.keras_compat import larq, libraries, operations
 from morphtools.keras_compat.protocols import Layer, Variable
 
-ATTENTION = "MultiHeadAttention"
+ATTENTION = ("MultiHeadAttention", "GroupedQueryAttention")
 BATCH_NORMS = ("BatchNormalization", "SyncBatchNormalization")
+CELLS = ("GRUCell", "LSTMCell", "SimpleRNNCell")
+RECURRENT = ("GRU", "LSTM", "RNN", "SimpleRNN")
+# Their output on one channel depends on all the others.
+NORMALIZING = ("LayerNormalization", "RMSNormalization", "UnitNormalization")
+# The attribute of a layer inside a class that holds what was put after it, such as a gate.
+FOLLOWER = "morphtools_follower"
 
 _STOCK_PACKAGES = (
     *(
@@ -25,31 +31,25 @@ def _ranks(names: str) -> list[str]:
     return [name.format(rank) for name in names.split() for rank in (1, 2, 3)]
 
 
-# The config key that holds the size of a layer's output.
-_WIDTH_KEYS = {
-    **dict.fromkeys(_ranks("Conv{}D Conv{}DTranspose SeparableConv{}D"), "filters"),
-    "Dense": "units",
-    "EinsumDense": "output_shape",
-    "Reshape": "target_shape",
-    ATTENTION: "num_heads",
-}
+CONVOLUTIONS = tuple(_ranks("Conv{}D Conv{}DTranspose SeparableConv{}D"))
 
-# Layers that take their widths from their inputs.
-_FOLLOWERS = frozenset(
+# The layers whose attributes surgery knows how to update, or that hold no width in any.
+_KNOWN = frozenset(
+    (*ATTENTION, *BATCH_NORMS, *CELLS, *CONVOLUTIONS, *NORMALIZING, *RECURRENT)
+) | frozenset(
     _ranks(
         """
+        Dense EinsumDense Embedding ReversibleEmbedding GroupNormalization Reshape
+        Bidirectional StackedRNNCells TimeDistributed
         AveragePooling{}D MaxPooling{}D GlobalAveragePooling{}D GlobalMaxPooling{}D Cropping{}D
         DepthwiseConv{}D SpatialDropout{}D UpSampling{}D ZeroPadding{}D
         Activation ELU LeakyReLU PReLU ReLU Softmax ThresholdedReLU
         Add Average Concatenate Maximum Minimum Multiply Subtract CustomScaleLayer
         AlphaDropout Dropout GaussianDropout GaussianNoise Gate
-        BatchNormalization SyncBatchNormalization
         ActivityRegularization Flatten Identity Permute Rescaling
         """
     )
 )
-
-_NORMALIZING = ("GroupNormalization", "LayerNormalization", "RMSNormalization", "UnitNormalization")
 
 
 def kind(layer: Layer) -> str:
@@ -67,19 +67,34 @@ def is_quantized(layer: Layer) -> bool:
     return larq.config_of(layer) is not None
 
 
+def is_a(layer: Layer, *kinds: str) -> bool:
+    """Returns whether a layer is of one of these stock classes, or of a subclass of one."""
+    return any(
+        each.__name__ in kinds and each.__module__.startswith(_STOCK_PACKAGES)
+        for each in type(layer).__mro__
+    )
+
+
 def is_batch_norm(layer: Layer) -> bool:
     """Returns whether a layer is a batch norm, or of a subclass of one."""
     return any(each.__name__ in BATCH_NORMS for each in type(layer).__mro__)
 
 
-def width_key(layer: Layer) -> str | None:
-    """Returns the config key that holds the size of the layer's output, if there is one."""
-    return _WIDTH_KEYS.get(kind(layer))
+def is_users(layer: Layer) -> bool:
+    """Returns whether a layer's class comes from outside Keras, Larq and morphtools."""
+    return libraries.is_custom(layer) and not kind(layer)
+
+
+def runs_code(layer: Layer) -> bool:
+    """Returns whether a layer's `call` may hold a width that only a second trace would show."""
+    if operations.name(layer) or libraries.is_layer_graph(layer):
+        return False
+    return kind(layer) not in _KNOWN
 
 
 def has_kernel(layer: Layer) -> bool:
     """Returns whether this is a stock dense layer, or a convolution that mixes channels."""
-    return width_key(layer) in ("filters", "units")
+    return kind(layer) in ("Dense", *CONVOLUTIONS)
 
 
 def activation(layer: Layer) -> str | None:
@@ -103,33 +118,33 @@ def output_kernel(layer: Layer) -> tuple[Any, int]:
     return kernel, -2 if "Transpose" in type(layer).__name__ else -1
 
 
-def attention_kernels(layer: Layer) -> list[Any]:
-    """Returns an attention layer's kernels: the query's first, and the output's last."""
-    parts = [each for each in libraries.sublayers(layer) if kind(each) == "EinsumDense"]
-    return [part.kernel for part in sorted(parts, key=lambda part: "output" in part.name)]
-
-
 def obstacle(layer: Layer) -> str | None:
-    """Says why a layer must keep its widths, if it must."""
+    """Says why a layer must keep all its widths, if it must."""
     if operations.name(layer):
         return operations.obstacle(layer)
-    if kind(layer) in _NORMALIZING:
-        return "which normalizes across them"
-    # A subclass may keep a width anywhere, so the class has to match exactly.
-    if kind(layer) not in _WIDTH_KEYS and kind(layer) not in _FOLLOWERS:
+    if libraries.is_revived(layer) and not kind(layer):
+        return "which was loaded without its class"
+    for part in libraries.sublayers(layer) if is_a(layer, *ATTENTION) else [layer]:
+        if getattr(part, "quantization_mode", None) and libraries.own_weights(part):
+            return "which is quantized: prune the float model, and quantize the result"
+        if getattr(part, "lora_enabled", False):
+            return (
+                "which has LoRA weights: merge them first, by loading the model's saved weights "
+                "into the same model without LoRA"
+            )
+    if kind(layer) and kind(layer) not in _KNOWN and libraries.weights_of(layer):
         return "which morphtools cannot rebuild at another width"
-    for part in libraries.sublayers(layer) if kind(layer) == ATTENTION else [layer]:
-        if getattr(part, "quantization_mode", None) or getattr(part, "lora_enabled", False):
-            return "which is quantized or has LoRA weights"
     if getattr(layer, "renorm", False):
         return "which uses batch renormalization"
-    if any(size not in (None, 1) for size in getattr(layer, "noise_shape", None) or ()):
+    if kind(layer) and any(n not in (None, 1) for n in getattr(layer, "noise_shape", None) or ()):
         return "whose noise_shape holds a fixed size"
     return None
 
 
 def role(layer: Layer, weight: Variable) -> str:
-    """Returns "gamma" or "beta" for those weights of a batch norm, and otherwise ""."""
-    if is_batch_norm(layer):
+    """Returns what a weight is to the layer that made it, as in `Weight.role`."""
+    if is_batch_norm(layer) or is_a(layer, "GroupNormalization"):
         return "gamma" if weight is layer.gamma else "beta" if weight is layer.beta else ""
-    return ""
+    if is_a(layer, "Embedding") and not obstacle(layer):
+        return "table" if weight is layer.embeddings else ""
+    return "recurrent" if is_a(layer, *CELLS) and weight is layer.recurrent_kernel else ""

@@ -78,6 +78,23 @@ def weights_of(layer: Layer) -> list[Variable]:
     return [w for w in getattr(layer, "weights", ()) if isinstance(w, keras.Variable | tf.Variable)]
 
 
+def own_weights(layer: Layer) -> list[Variable]:
+    """Returns the weights of a layer that none of its sublayers has."""
+    parts = sublayers(layer, recursive=False)[1:] if is_layer(layer) else ()
+    inner = {id(weight) for part in parts for weight in weights_of(part)}
+    return [weight for weight in weights_of(layer) if id(weight) not in inner]
+
+
+def members(layer: Layer) -> list[Layer]:
+    """Returns `layer`, and each layer and operation inside it, in an order that loading keeps."""
+    found: dict[int, Layer] = {}
+    for each in sublayers(layer):
+        graph = of(each).layer_graph(each)
+        steps = () if graph is None else of(each).COPYING.steps(graph)
+        found |= {id(part): part for part in (each, *(step.layer for step in steps))}
+    return list(found.values())
+
+
 def unwrapped(weight: Variable) -> tf.Variable:
     """Returns the variable inside a Keras 3 weight, or inside a mixed-precision one of tf_keras."""
     weight = getattr(weight, "latent_variable", weight)  # As Larq wraps them.

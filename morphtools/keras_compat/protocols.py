@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 import tensorflow as tf
@@ -88,6 +88,61 @@ class Model(Layer, Protocol):
 WeightPairs = Sequence[tuple[Variable, Variable]]
 
 
+class Step(NamedTuple):
+    """One call of a layer on symbolic tensors, in a graph of layers."""
+
+    layer: Layer
+    args: Sequence[Any]
+    kwargs: dict[str, Any]
+    outputs: Sequence[Any]
+
+
+class Copying(Protocol):
+    """The modules `keras_copying` and `tf_keras_copying`. The former has the docstrings."""
+
+    @property
+    def SYMBOLIC(self) -> Any: ...
+
+    @property
+    def OPERATION(self) -> Any: ...
+
+    @property
+    def OPTIMIZER(self) -> Any: ...
+
+    @property
+    def BUILD_SHAPES(self) -> str: ...
+
+    def is_state(self, thing: object) -> bool: ...
+
+    def attributes(self, layer: Layer) -> dict[str, Any]: ...
+
+    def restart(self, twin: Layer, has_new_inputs: bool) -> None: ...
+
+    def copy_variable(
+        self, weight: Any, values: np.ndarray, autocast: bool = False
+    ) -> Variable: ...
+
+    def set_policy(self, twin: Layer, policy: str) -> None: ...
+
+    def steps(self, graph: Model) -> list[Step]: ...
+
+    def step_of(self, tensor: Any) -> Step | None: ...
+
+    def connect(self, twin: Model, model: Model, copy: Callable[[Nest], Nest]) -> None: ...
+
+    def attach(self, twin: Layer, name: str, sublayer: Layer) -> None: ...
+
+    def set_arguments(self, operation: Layer, changes: dict[str, Any]) -> None: ...
+
+    def is_saving_h5(self) -> bool: ...
+
+    def building_at_once(self) -> contextlib.AbstractContextManager[None]: ...
+
+    def symbolic(self, spec: tf.TensorSpec) -> Any: ...
+
+    def build_shapes(self, layer: Layer) -> Sequence[Any]: ...
+
+
 class KerasLibrary(Protocol):
     """The modules `keras_internals` and `tf_keras_internals`. The former has the docstrings."""
 
@@ -101,7 +156,7 @@ class KerasLibrary(Protocol):
     def APPLICATION_LAYERS(self) -> Sequence[type]: ...
 
     @property
-    def CALL_RECORDS(self) -> Sequence[str]: ...
+    def COPYING(self) -> Copying: ...
 
     def layer_graph(self, layer: Layer) -> Model | None: ...
 
@@ -113,15 +168,7 @@ class KerasLibrary(Protocol):
 
     def input_like(self, original: Any, shape: Sequence[int | None]) -> Any: ...
 
-    def rewire(self, model: Model, inputs: Nest, call: LayerCaller) -> Model: ...
-
-    def copy_policy(self, source: Model, target: Model) -> None: ...
-
     def flatten_layers(self, layer: Layer, recursive: bool) -> Iterable[Layer]: ...
-
-    def copy_variable(self, weight: Variable) -> Variable: ...
-
-    def fill_copy(self, layer: Layer, attributes: dict[str, Any], memo: dict[int, Any]) -> None: ...
 
     def stateless(
         self,

@@ -25,7 +25,10 @@ def run(
     training: bool = False,
     prefix: str = "",
 ) -> Any:
-    """Runs a model layer by layer, into nested models, and by default in inference mode."""
+    """Runs a model layer by layer, into nested models, and by default in inference mode.
+
+    A model that is written as code is visited as one layer.
+    """
 
     def call(layer: Layer, *args: Any, **kwargs: Any) -> Any:
         if libraries.is_layer_graph(layer):
@@ -38,6 +41,8 @@ def run(
             kwargs["training"] = training and not is_held_off
         return visit(layer, prefix + layer.name, args, kwargs)
 
+    if not libraries.is_layer_graph(model):
+        return call(model, inputs)
     return libraries.of(model).replay(model, inputs, call)
 
 

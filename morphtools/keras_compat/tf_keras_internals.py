@@ -5,23 +5,20 @@ The functions are those of `keras_internals`, which describes them.
 
 import contextlib
 import types
-import warnings
 from collections.abc import Callable, Iterator, Sequence
-from copy import deepcopy
 from typing import Any
 
 import tensorflow as tf
 import tf_keras
 from tf_keras.protobuf.saved_metadata_pb2 import SavedMetadata as SavedMetadata
 from tf_keras.src.applications import convnext, inception_resnet_v2
-from tf_keras.src.engine.base_layer import AddLoss, AddMetric
 from tf_keras.src.engine.compile_utils import LossesContainer
 from tf_keras.src.engine.functional import Functional
 from tf_keras.src.mixed_precision.autocast_variable import AutoCastVariable
-from tf_keras.src.mixed_precision.autocast_variable import create_autocast_variable as _autocast
 from tf_keras.src.mixed_precision.loss_scale_optimizer import BaseLossScaleOptimizer
 from tf_keras.src.optimizers.legacy.optimizer_v2 import _var_key
 
+from morphtools.keras_compat import tf_keras_copying
 from morphtools.keras_compat.protocols import (
     Layer,
     LayerCaller,
@@ -33,13 +30,13 @@ from morphtools.keras_compat.protocols import (
 )
 
 LIBRARY = tf_keras
+COPYING = tf_keras_copying
 TITLE = "tf_keras"
 APPLICATION_LAYERS = (
     convnext.LayerScale,
     convnext.StochasticDepth,
     inception_resnet_v2.CustomScaleLayer,
 )
-CALL_RECORDS = ("_inbound_nodes_value", "_outbound_nodes_value")
 
 
 def layer_graph(layer: Layer) -> Any:
@@ -91,59 +88,12 @@ def input_like(original: Any, shape: Sequence[int | None]) -> Any:
     return tf_keras.Input(batch_shape=tuple(shape), dtype=original.dtype, name=layer.name, **kinds)
 
 
-def rewire(model: Model, inputs: Nest, call: LayerCaller) -> Any:
-    # What add_loss and add_metric were given hangs off the graph, and has to be added anew.
-    extras = []
-
-    def call_or_note(layer: Layer, *args: Any, **kwargs: Any) -> Any:
-        if isinstance(layer, AddLoss | AddMetric):
-            extras.append((layer, args[0]))
-            return args[0]
-        return call(layer, *args, **kwargs)
-
-    pairs = zip(model.inputs, tf.nest.flatten(inputs), strict=True)
-    outputs = _run(model, {str(id(old)): new for old, new in pairs}, call_or_note)
-    copy = tf_keras.Model(inputs, outputs, name=model.name)
-    for layer, tensor in extras:
-        if isinstance(layer, AddLoss):
-            copy.add_loss(tensor)
-        else:
-            copy.add_metric(tensor, name=layer.metric_name, aggregation=layer.aggregation)
-    if not all(hasattr(loss, "morphtools_key") for loss in model._callable_losses):
-        warnings.warn(
-            f"Model {model.name!r} was given a function by add_loss, which reads the old weights "
-            "and so is not copied. Add it to the new model again.",
-            stacklevel=2,
-        )
-    return copy
-
-
-def copy_policy(source: Any, target: Any) -> None:
-    target._set_dtype_policy(source.dtype_policy)
-
-
 def flatten_layers(layer: Layer, recursive: bool) -> Iterator[Any]:
     return layer._flatten_layers(recursive=recursive)
 
 
 def unwrapped(weight: Variable) -> tf.Variable:
     return weight._variable if isinstance(weight, AutoCastVariable) else weight
-
-
-def copy_variable(weight: Variable) -> tf.Variable:
-    plain = unwrapped(weight)
-    settings = ("trainable", "constraint", "synchronization", "aggregation")
-    name = plain.name.rpartition(":")[0]
-    copy = tf.Variable(plain.numpy(), name=name, **{key: getattr(plain, key) for key in settings})
-    return copy if plain is weight else _autocast(copy)
-
-
-def fill_copy(layer: Layer, attributes: dict[str, Any], memo: dict[int, Any]) -> None:
-    if attributes["_callable_losses"]:
-        raise ValueError("A weight regularizer is a function that reads the old weight.")
-    # __setstate__ makes these two anew.
-    state = {k: v for k, v in attributes.items() if k not in ("_thread_local", "_metrics_lock")}
-    layer.__setstate__(deepcopy(state, memo))
 
 
 def stateless() -> contextlib.AbstractContextManager[Any]:

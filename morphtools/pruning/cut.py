@@ -1,5 +1,6 @@
 """Makes one cut, and measures what it did."""
 
+import contextlib
 import math
 import warnings
 from collections.abc import Sequence
@@ -13,13 +14,16 @@ from morphtools.errors import cause_of
 from morphtools.frontend.keras_adapter import KerasGraph
 from morphtools.keras_compat import libraries, replay
 from morphtools.keras_compat.protocols import Model
+from morphtools.pruning.made_up_inputs import noise
 from morphtools.pruning.result import Result, Spending
 from morphtools.selection.analysis import Analysis
 from morphtools.selection.budgets import Limit
 from morphtools.selection.ranking import Ranking
-from morphtools.surgery.bias_correction import Constants
+from morphtools.surgery import bias_correction
 from morphtools.surgery.gate_edits import Ungating
 from morphtools.surgery.surgery import Surgery
+
+_COMPARED_EXAMPLES = 3
 
 
 def cut(
@@ -35,12 +39,15 @@ def cut(
     """
     graph, channels = analysis.graph, analysis.channels
     ungating = Ungating(graph, channels, keep)
-    surgery = Surgery(graph, channels, keep, ungating.replacements, dropped=ungating.replacements)
-    constants = Constants(graph, channels, ~keep & (False if dead is None else dead))
-    inputs = noise(graph) if inputs is None else inputs
-    before = _outputs(graph.model, inputs, visit=constants.visit)
-    constants.fold(surgery)
+    surgery = Surgery(graph, channels, keep, ungating.edits)
+    surgery.proven  # noqa: B018
+    if dead is not None:
+        # If the model does not run, the comparison of the outputs says so.
+        with contextlib.suppress(tf.errors.OpError):
+            bias_correction.fold(analysis.network, ~keep & dead, noise(graph), surgery)
     ungating.fold(surgery)
+    inputs = noise(graph, _COMPARED_EXAMPLES, seed=1) if inputs is None else inputs
+    before = _outputs(graph.model, inputs)
 
     counts = channels.counts(keep)
     result = Result(
@@ -52,32 +59,16 @@ def cut(
         frozen=analysis.frozen,
         output_shift=_shift(before, before and _outputs(surgery.model, inputs)),
         costs={each.name: Spending(each.full, each.cost(counts), each.budget) for each in limits},
+        score=analysis.ranking.name,
     )
     return result, surgery
 
 
-def noise(graph: KerasGraph) -> Any:
-    """Returns one made-up example for each input of a model."""
-    rng = np.random.default_rng(0)
-    batch_size = graph.model.inputs[0].shape[0] or 1
-
-    def draw(spec: tf.TensorSpec) -> tf.Tensor:
-        shape = (batch_size, *spec.shape[1:])
-        if spec.dtype.is_floating:
-            return tf.cast(rng.uniform(size=shape), spec.dtype)
-        if spec.dtype == tf.uint8:
-            return tf.cast(rng.integers(256, size=shape), spec.dtype)
-        # The rest are ids, flags or text. An id of 0 often means padding, and is masked out.
-        return tf.fill(shape, "a") if spec.dtype == tf.string else tf.ones(shape, spec.dtype)
-
-    return keras.tree.map_structure(draw, graph.input_specs)
-
-
-def _outputs(model: Model, inputs: Any, **watching: Any) -> list[np.ndarray]:
+def _outputs(model: Model, inputs: Any) -> list[np.ndarray]:
     internals = libraries.of(model)
     try:
         with internals.stateless():
-            tensors = keras.tree.flatten(replay.run(model, inputs, **watching))
+            tensors = keras.tree.flatten(replay.run(model, inputs))
     except tf.errors.OpError as error:
         warnings.warn(
             f"Model {model.name!r} does not run on this device with made-up inputs, so how far the "
@@ -87,7 +78,11 @@ def _outputs(model: Model, inputs: Any, **watching: Any) -> list[np.ndarray]:
         return []
     finally:
         internals.forget_losses(model)
-    return [np.asarray(each, np.float64) for each in tensors if each.dtype != tf.string]
+    return [np.asarray(each, np.float64) for each in tensors if _is_comparable(each)]
+
+
+def _is_comparable(output: Any) -> bool:
+    return isinstance(output, tf.Tensor) and output.dtype != tf.string
 
 
 def _shift(before: list[np.ndarray], after: list[np.ndarray]) -> float:

@@ -14,11 +14,14 @@ from morphtools.options import parse_options
 from morphtools.pruning.cut import cut
 from morphtools.pruning.result import Result
 from morphtools.selection.analysis import Analysis, by_weights
+from morphtools.selection.budgets import Limit
 from morphtools.selection.selector import Selector
 from morphtools.selection.target import Budget, Target
-from morphtools.surgery import obstacles, optimizer_state
+from morphtools.surgery import holds, obstacles, optimizer_state
 
-_NOTICEABLE_SHIFT = 0.01
+# With no budget a cut should change nothing. With one, it should not wreck the model.
+_NOTICEABLE_SHIFT, _LARGE_SHIFT = 0.01, 0.1
+_ATTEMPTS = 4
 
 
 @gc_pause.paused()
@@ -26,7 +29,7 @@ def prune(
     model: Any,
     budget: Budget | None = None,
     cost: str = "flops",
-    score: str = "gamma",
+    score: str | None = None,
     round_to: int = 1,
     *,
     min_width: int = 1,
@@ -42,13 +45,14 @@ def prune(
     Gates are folded away.
 
     Args:
-        model: A functional or Sequential model of Keras 3 or tf_keras. It is not changed. If it is
+        model: A model of Keras 3 or tf_keras, of any class. It is not changed. If it is
             compiled, so is the result, with the optimizer's state cut to fit.
         budget: An upper bound on the cost: up to 1 a share of the model's cost, above 1 absolute.
             Or several that all hold, as in {"flops": 0.5, "params": 0.4}.
         cost: What the budget counts: "flops", "params", "activations", "bit_ops", "latency" or
             "tpu_cycles".
-        score: What measures a channel's use: "gamma", "group_lasso" or "gate".
+        score: What measures a channel's use: "gamma", "group_lasso" or "gate". By default gamma
+            where a layer has one, and group_lasso elsewhere. The result's `score` says which.
         round_to: Layers that shrink keep a multiple of this many channels.
         min_width: Layers that shrink keep at least this many channels.
         structure: The channels to keep, or a file of them, in place of a budget.
@@ -70,35 +74,68 @@ def prune(
     target = Target(budget, cost, round_to, min_width)
     costs = target.costs
     parsed = parse_options(options, score, *costs)
+    can_be_cut = obstacles.obstacle(model) is None
+
+    def analyse(graph: Any) -> Analysis:
+        return by_weights(graph, score, costs[0], threshold, parsed, structure is not None)
+
     try:
         graph: Any = dispatch.flatten(model, input_shape)
-        analysis = by_weights(graph, score, costs[0], threshold, parsed, structure is not None)
+        graph = holds.pinned(graph, strict=True) if can_be_cut else graph
+        analysis = analyse(graph)
     except MorphtoolsError as error:
-        if isinstance(model, str) or (reason := obstacles.obstacle(model)) is None:
+        if isinstance(model, str) or can_be_cut:
             raise
+        reason = obstacles.obstacle(model)
         raise RebuildError(f"{reason} Its structure file cannot be made either. {error}") from error
-    scores, limits = analysis.scores(), []
-    if structure is not None:
-        keep = _mask_of(structure, analysis)
-    elif budget is None:
-        keep = Selector(analysis, target).alive(scores)
-    else:
-        selector = Selector(analysis, target)
-        limits = selector.limits()
-        keep = selector.fit(scores, np.ones(len(scores), bool), limits)
-    obstacles.check(model, analysis.structure(keep))
-    result, surgery = cut(analysis, keep, limits, dead=scores <= analysis.ranking.threshold)
+    for attempts_left in reversed(range(_ATTEMPTS)):
+        scores = analysis.scores()
+        keep, limits = _select(analysis, scores, target, structure)
+        obstacles.check(model, analysis.structure(keep))
+        try:
+            result, surgery = cut(analysis, keep, limits, dead=scores <= analysis.ranking.threshold)
+            break
+        except RebuildError:
+            if not attempts_left:
+                raise
+            # Some code takes a small cut, and not this one.
+            analysis = analyse(holds.pinned(analysis.graph, keep, strict=True))
     if optimizer_state.is_compiled(model):
         optimizer_state.carry_optimizer(model, surgery)
-    if budget is None and structure is None and result.output_shift > _NOTICEABLE_SHIFT:
-        warnings.warn(
-            f"Removing the dead channels moved the outputs by {result.output_shift:.2g}, relative "
-            "to their size. A dead channel still passes on its beta or its bias, which the next "
-            "layer could not take over exactly. Train the result further, or use "
-            "morphtools.shrink, whose cut changes nothing.",
-            stacklevel=2,
-        )
+    _warn_of_shift(result.output_shift, only_dead=budget is None and structure is None)
     return result
+
+
+def _select(
+    analysis: Analysis, scores: np.ndarray, target: Target, structure: Structure | None
+) -> tuple[np.ndarray, list[Limit]]:
+    if structure is not None:
+        return _mask_of(structure, analysis), []
+    selector = Selector(analysis, target)
+    if target.budget is None:
+        return selector.alive(scores), []
+    limits = selector.limits()
+    return selector.fit(scores, np.ones(len(scores), bool), limits), limits
+
+
+def _warn_of_shift(shift: float, only_dead: bool) -> None:
+    if only_dead and shift > _NOTICEABLE_SHIFT:
+        message = (
+            f"Removing the dead channels moved the outputs by {shift:.2g}, relative to their size. "
+            "A dead channel still passes on its beta or its bias, which the next layer could not "
+            "take over exactly. Train the result further, or use morphtools.shrink, whose cut "
+            "changes nothing."
+        )
+    elif shift > _LARGE_SHIFT:
+        message = (
+            f"The cut moved the outputs by {shift:.2g}, relative to their size, so the model has "
+            "probably lost much of its accuracy. Pass some examples as data=, to rank and refit "
+            "on them, or train with morphtools.shrink."
+        )
+    else:
+        return
+    # Past this function, prune and its decorator.
+    warnings.warn(message, stacklevel=4)
 
 
 def _mask_of(structure: Structure, analysis: Analysis) -> np.ndarray:
@@ -107,7 +144,7 @@ def _mask_of(structure: Structure, analysis: Analysis) -> np.ndarray:
             "structure must say which channels stay: pass a morphtools.Structure, or the path of "
             f"one that was saved. Found {type(structure).__name__}."
         )
-    keep = structure.to_mask(analysis.layers, analysis.channels)
+    keep = structure.to_mask(analysis.network.nameable, analysis.channels)
     for value, axes in analysis.channels.values.items():
         if not all(keep[axis.ids].any() for axis in axes.values()):
             raise MorphtoolsError(

@@ -27,7 +27,7 @@ class Result:
     """A smaller model, and what making it changed.
 
     Attributes:
-        model: An ordinary Keras model that needs nothing from morphtools.
+        model: The model that was given, smaller: of its class, with its methods and preprocessor.
         structure: The channels that each layer kept.
         cost_before: The cost of the model that was given.
         cost_after: The cost of `model`.
@@ -39,6 +39,7 @@ class Result:
         metrics_after: The same for `model`.
         history: From `shrink`, the loss, metrics, cost and strength of each epoch.
         costs: By name, the `before`, `after` and `budget` of each cost that had a budget.
+        score: What ranked the channels.
     """
 
     model: Model
@@ -52,6 +53,7 @@ class Result:
     metrics_after: Mapping[str, float] = dataclasses.field(default_factory=dict)
     history: Sequence[Mapping[str, float]] = ()
     costs: Mapping[str, Spending] = dataclasses.field(default_factory=dict)
+    score: str = ""
 
     def _repr_html_(self) -> str:
         summary = tables.html(summary_table(self))
@@ -61,7 +63,8 @@ class Result:
 def remarks(result: Result) -> list[str]:
     """Returns the lines that go under a result's tables."""
     shift = f"The cut moved the outputs by {result.output_shift:.1e}, relative."
-    return [shift, *(f"Kept whole: {each}." for each in result.frozen)]
+    ranked = [f"The channels were ranked by {result.score}."] if result.score else []
+    return [shift, *ranked, *(f"Kept whole: {each}." for each in result.frozen)]
 
 
 def summary_table(

@@ -18,6 +18,7 @@ from morphtools.regularizer.dense_term import DenseTerm
 from morphtools.regularizer.watchdog import Watchdog
 from morphtools.selection import budgets, masks
 from morphtools.selection.analysis import Frozen, WeightAnalysis, by_weights
+from morphtools.surgery import holds
 
 
 class Regularizer(JsonState):
@@ -32,7 +33,8 @@ class Regularizer(JsonState):
     Args:
         model: A Keras 3 or tf_keras model of any kind, a `tf.function`, a callable `tf.Module`,
             or the output tensors of a graph. Its weights are read, never written.
-        score: What measures a channel's use: "gamma", "group_lasso" or "gate".
+        score: What measures a channel's use: "gamma", "group_lasso" or "gate". By default the
+            first of gamma, gate and group_lasso by which any channel can be pruned.
         cost: What to save: "flops", "params", "activations", "bit_ops", "latency" or
             "tpu_cycles".
         threshold: A channel is alive while its score is above this. By default 0.01 for "gamma",
@@ -49,7 +51,7 @@ class Regularizer(JsonState):
     def __init__(
         self,
         model: Any,
-        score: str = "gamma",
+        score: str | None = None,
         cost: str = "flops",
         threshold: float | None = None,
         *,
@@ -59,7 +61,9 @@ class Regularizer(JsonState):
         parsed = parse_options(options, score, cost)
         self._model = model
         graph = dispatch.flatten(model, input_shape)
-        self._analysis = by_weights(graph, score, cost, threshold, parsed)
+        # The widths of a subclassed model can also be used to build it anew, whatever it holds.
+        graph = holds.pinned(graph) if libraries.is_layer_graph(model) else graph
+        self._analysis = by_weights(graph, score, cost, threshold, parsed, mixes=False)
         self._dense = DenseTerm(self._analysis)
         self._collected: tf.Tensor | None = None
         self._strength: Any = None
@@ -93,13 +97,18 @@ class Regularizer(JsonState):
         The widths are for building a new model, and may pass the original ones.
         """
         analysis = self._analysis
-        keep = structure.to_mask(analysis.layers, analysis.channels)
+        keep = structure.to_mask(analysis.network.nameable, analysis.channels)
         return budgets.expand(analysis, analysis.layers, keep, budget)
 
     @property
     def frozen(self) -> tuple[Frozen, ...]:
         """The channels that are never penalized: their `layers`, `reason` and `cost_share`."""
         return self._analysis.frozen
+
+    @property
+    def score(self) -> str:
+        """The name of the score."""
+        return self._analysis.ranking.name
 
     @property
     def strength(self) -> Any:

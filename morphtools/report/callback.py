@@ -11,7 +11,7 @@ import numpy as np
 from morphtools._util import files
 from morphtools.errors import MorphtoolsError
 from morphtools.keras_compat import libraries
-from morphtools.pruning import cut
+from morphtools.pruning import cut, made_up_inputs
 from morphtools.pruning.result import Result
 from morphtools.regularizer.regularizer import Regularizer, parts_of
 from morphtools.report import cpu_latency, page, tensorboard
@@ -79,7 +79,7 @@ class _Recorder:
         if (obstacle := obstacles.obstacle(self._model)) is None:
             result, _ = cut.cut(analysis, keep, [], dead=scores <= analysis.ranking.threshold)
             latency = cpu_latency.cpu_latency(
-                [self._model, result.model], cut.noise(analysis.graph)
+                [self._model, result.model], made_up_inputs.noise(analysis.graph)
             )
         else:
             costs = analysis.full_cost, analysis.cost_of(keep), None

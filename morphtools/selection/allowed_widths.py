@@ -48,8 +48,13 @@ class Widths:
         # A depthwise layer is as wide as what it is given, and heads are not a layer's width.
         last = {each.node.layer: each for each in makers(analysis.products)}.values()
         outputs = {
-            p.outputs: None for p in last if isinstance(p.outputs, Axis) and not p.is_channelwise
+            p.outputs: None
+            for p in last
+            if isinstance(p.outputs, Axis) and not p.is_channelwise and not p.makes_heads
+            if p.node.layer in analysis.layers and analysis.layers[p.node.layer] is p.outputs
         }
+        for weight, axis in analysis.graph.named_axes.values():
+            outputs |= {channels.weights[weight][axis]: None} if weight.role else {}
         layers = [width for width in map(self._width, outputs) if width.multiplicities]
         steps = np.ones_like(self._sizes)
         pieced = []

@@ -17,7 +17,7 @@ from morphtools.errors import MorphtoolsError, abridge, look_up
 from morphtools.graph.user_constraints import Graph
 from morphtools.options import Options
 from morphtools.selection.ranking import Ranking
-from morphtools.selection.scores import ScoreKind
+from morphtools.selection.scores import ScoreKind, choose
 from morphtools.selection.weight_ranking import WeightRanking
 
 AnyRanking = TypeVar("AnyRanking", bound=Ranking, covariant=True)
@@ -30,7 +30,8 @@ class Frozen:
     Attributes:
         layers: The layers that produce them.
         reason: What holds them.
-        cost_share: The share of the model's cost that is spent on producing or reading them.
+        cost_share: The share of the model's cost that is spent on producing or reading them,
+            without what a costlier entry has counted. So a model's shares add up to at most 1.
     """
 
     layers: tuple[str, ...]
@@ -88,7 +89,9 @@ class Analysis(Generic[Graph, AnyRanking]):
 
     def identity(self) -> dict[str, Any]:
         """Returns what tells this analysis from that of another model, whatever the names."""
-        widths = enumerate(map(full_size, self.layers.values()), 1)
+        # Version 1 lists no embeddings and no recurrent layers.
+        unlisted = {name for name, (weight, _) in self.graph.named_axes.items() if weight.role}
+        widths = enumerate((full_size(w) for n, w in self.layers.items() if n not in unlisted), 1)
         return {
             "score": self.ranking.name,
             "cost": self.cost_name,
@@ -138,10 +141,24 @@ class Analysis(Generic[Graph, AnyRanking]):
                 layers, groups = found.setdefault(self.why_frozen(group), ({}, set()))
                 layers[name] = None
                 groups.add(group)
-        report = [
-            Frozen(tuple(layers), reason, self.share_of(groups))
-            for reason, (layers, groups) in found.items()
-        ]
+        counted = {node.layer for node in self.cost.nodes} | set(self.network.uncounted)
+        for name, reason in self.graph.held_layers.items():
+            if name in counted:
+                found.setdefault(reason, ({}, set()))[0][name] = None
+        owners = np.array(
+            [self.graph.held_layers.get(n.layer, "") for n in self.cost.nodes], object
+        )
+        counts, report = self.channels.sizes, []
+        left = self.cost.each(counts)
+
+        def rest_without(reason: str, counts: np.ndarray) -> np.ndarray:
+            counts[list(found[reason][1])] = 0
+            return np.where(owners == reason, 0, np.minimum(left, self.cost.each(counts)))
+
+        for reason in sorted(found, key=lambda each: rest_without(each, counts.copy()).sum()):
+            before, left = left, rest_without(reason, counts)
+            share = float((before - left).sum() / (self.full_cost or 1))
+            report.append(Frozen(tuple(found[reason][0]), reason, share))
         return tuple(sorted(report, key=lambda each: -each.cost_share))
 
     def describe_frozen(self) -> str:
@@ -153,7 +170,7 @@ class Analysis(Generic[Graph, AnyRanking]):
         start = f"Model {self.graph.name!r} has nothing to regularize or prune:"
         if not self.full_cost or not self.products:
             return f"{start} it has no convolution or dense layer whose cost can be counted."
-        if not self._coverage.groups:
+        if not self._coverage.groups and not self.graph.held_layers:
             return f"{start} it has no {self._coverage.needs}. {self._coverage.remedy}"
         return f"{start} the channels of every layer are frozen.{self.describe_frozen()}"
 
@@ -176,14 +193,16 @@ WeightAnalysis = Analysis[Any, WeightRanking]
 
 def by_weights(
     graph: Graph,
-    score: str | ScoreKind,
+    score: str | ScoreKind | None,
     cost: str | CostKind,
     threshold: float | None = None,
     options: Options | None = None,
     may_be_empty: bool = False,
+    mixes: bool = True,
 ) -> Analysis[Graph, WeightRanking]:
-    """Analyses a graph under a score of its weights."""
+    """Analyses a graph under a score of its weights. None has `scores.choose` pick one."""
     options = options or Options()
     network = Network.of(graph, options)
+    score = choose(network, options, mixes) if score is None else score
     ranking = WeightRanking(network, score, threshold, options)
     return Analysis(network, ranking, cost, options, may_be_empty)

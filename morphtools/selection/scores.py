@@ -4,6 +4,7 @@ import dataclasses
 import functools
 from collections.abc import Callable, Sequence
 
+import numpy as np
 import tensorflow as tf
 
 from morphtools.channels.channel_map import Axis
@@ -95,6 +96,7 @@ def kernel_sources(network: Network, measure: Measure) -> Scoring:
         for each in makers(network.products)
         if each.layout is not None and not each.layout.is_depthwise
     ]
+    stored += [(w, 1) for w in network.graph.weights if w.role in ("recurrent", "table")]
     sources = [
         Source(
             weight,
@@ -154,10 +156,53 @@ def _group_lasso(network: Network, options: Options) -> Scoring:
     return kernel_sources(network, lambda w: group_lasso(w, options.l1_fraction))
 
 
+def _gamma_or_group_lasso(network: Network, options: Options) -> Scoring:
+    """Scores by gamma where that can be relied on, and by the kernel elsewhere."""
+    channels = network.channels
+    gammas, kernels = SCORES["gamma"].find(network, options), _group_lasso(network, options)
+    by_gamma = np.zeros(channels.count, bool)
+    for group in scored_groups(gammas):
+        by_gamma[channels.span(group)] = True
+    # Scaled so that each score meets its own threshold at that of the gammas.
+    ratio = SCORES["gamma"].threshold / SCORES["group_lasso"].threshold
+
+    def scaled(source: Source, factors: np.ndarray) -> Source:
+        weights = factors[source.axis.ids].astype(np.float32)
+        return dataclasses.replace(source, read=lambda: (source.read()[0] * weights, None))
+
+    sources = [
+        scaled(source, factors)
+        for scoring, factors in ((gammas, by_gamma), (kernels, ratio * ~by_gamma))
+        for source in scoring.sources
+        if factors[source.axis.ids].any()
+    ]
+    return Scoring(sources, needs="gamma or kernel", remedy=kernels.remedy)
+
+
+def scored_groups(scoring: Scoring) -> set[int]:
+    """Returns the groups in which a score of zero means an unused channel."""
+    groups = {group for source in scoring.sources for group in source.axis.groups}
+    return groups - scoring.unreliable.keys()
+
+
+def choose(network: Network, options: Options, mixes: bool) -> str:
+    """Returns the score that suits a model. `mixes` allows different ones for different layers."""
+    free = network.made_groups - network.channels.frozen.keys()
+    gamma, gate = (
+        free & scored_groups(SCORES[n].find(network, options)) for n in ("gamma", "gate")
+    )
+    if gamma:
+        by_kernel = (free - gamma) & scored_groups(_group_lasso(network, options))
+        return MIXED if mixes and by_kernel else "gamma"
+    return "gate" if gate else "group_lasso"
+
+
+MIXED = "gamma+group_lasso"
 SCORES = {
     "gamma": ScoreKind(_scale(gamma_sources, "gamma"), threshold=0.01),
     # The kernel of a wide layer starts out near 0.01.
     "group_lasso": ScoreKind(_group_lasso, threshold=0.001),
     # At 0.5 and below a gate is closed in inference.
     "gate": ScoreKind(_scale(gate_sources, "gate"), threshold=0.5),
+    MIXED: ScoreKind(_gamma_or_group_lasso, threshold=0.01),
 }

@@ -6,81 +6,52 @@ it. This is exact unless the layer pads, and then the mean over all positions is
 """
 
 import functools
-from typing import Any
 
+import keras
 import numpy as np
 import tensorflow as tf
 
-from morphtools.channels.channel_map import ChannelMap
-from morphtools.frontend.calls import Call
+from morphtools.costs.network import Network
 from morphtools.frontend.keras_adapter import KerasGraph
-from morphtools.keras_compat import layer_kinds, libraries, replay
-from morphtools.keras_compat.protocols import Layer
-from morphtools.surgery import layer_copies
+from morphtools.graph.flat import weight_behind
+from morphtools.graph.runner import Runner
+from morphtools.keras_compat.protocols import Nest
+from morphtools.surgery.offsets import Offset, Offsets
 from morphtools.surgery.surgery import Surgery
 from morphtools.surgery.weight_slices import take
 
 
-class Constants:
-    """Watches one run of the original model, and then corrects the model that was cut.
+def fold(network: Network[KerasGraph], removed: np.ndarray, inputs: Nest, surgery: Surgery) -> None:
+    """Runs the original on one batch, and corrects the model that was cut.
 
-    Args:
-        removed: The mask of channels that are dead and go.
+    `removed` is the mask of channels that are dead and go.
     """
-
-    def __init__(self, graph: KerasGraph, channels: ChannelMap, removed: np.ndarray) -> None:
-        self._readers, self._uses = graph.readers(), graph.uses()
-        self._watched: dict[int, tuple[Call, np.ndarray]] = {}
-        self._shifts: list[tuple[Call, np.ndarray]] = []
-        for key, call in graph.resizable.items():
-            if not layer_kinds.has_kernel(call.layer) or self._uses[key] > 1:
-                continue
-            if layer_kinds.is_quantized(call.layer):  # Its quantizer does not keep zero at zero.
-                continue
-            for index, axis in channels.values.get(call.inputs[0], {}).items():
-                if (mask := removed[axis.ids]).any():
-                    trailing = len(call.inputs[0].shape or ()) - 1 - index
-                    self._watched[key] = call, mask.reshape([-1] + [1] * trailing)
-
-    def visit(self, layer: Layer, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        """Runs a layer, and notes what the dead channels add to its output."""
-        if id(layer) in self._watched:
-            call, mask = self._watched[id(layer)]
-            given = tf.cast(args[0] if args else kwargs["inputs"], tf.float32)
-            passed = tf.reduce_mean(given, 0, keepdims=True) * mask
-            if np.any(passed):
-                linear = layer_copies.detached(layer, activation=None, use_bias=False, bias=None)
-                added = np.asarray(linear(passed), np.float64)
-                axis = layer_kinds.channel_axis(layer, added.ndim)
-                others = tuple(i for i in range(added.ndim) if i != axis)
-                self._shifts.append((call, added.mean(others)))
-        return replay.invoke(layer, name, args, kwargs)
-
-    def fold(self, surgery: Surgery) -> None:
-        """Adds what was noted to the model that was cut."""
-        for call, shift in self._shifts:
-            layer = call.layer
-            if layer.bias is not None:
-                homes = [(layer.bias, surgery.copy_of(layer).bias, 1)]
-            else:
-                homes = [
-                    (norm.moving_mean, surgery.copy_of(norm).moving_mean, -1)
-                    for norm in self._norms_after(call)
-                ]
-            for old, new, sign in homes:
-                kept = take(sign * shift, surgery.kept(old))
-                dtype = libraries.unwrapped(new).dtype.as_numpy_dtype
-                surgery.edit(new, functools.partial(np.add, kept.astype(dtype)))
-
-    def _norms_after(self, call: Call) -> list[Any]:
-        """Returns the batch norms that see the layer's output as it is."""
-        rank = len(call.outputs[0].shape or ())
-        axis = layer_kinds.channel_axis(call.layer, rank)
-        return [
-            reader
-            for reader in self._readers[call.outputs[0]]
-            if layer_kinds.activation(call.layer) == "linear"
-            and layer_kinds.kind(reader) in layer_kinds.BATCH_NORMS
-            and layer_kinds.channel_axis(reader, rank) == axis
-            and self._uses[id(reader)] == 1
-        ]
+    if not removed.any():
+        return
+    runner, offsets = Runner(network.graph), Offsets(network.graph)
+    found: list[tuple[Offset, tf.Tensor]] = []
+    for product in network.products:
+        at = product.layout
+        # A quantizer does not keep zero at zero.
+        if at is None or product.is_channelwise or weight_behind(at.kernel) is None:
+            continue
+        axis = network.channels.axis(at.data, at.data_axis)
+        if axis is None or not removed[axis.ids].any() or not runner.can_fetch(at.output):
+            continue
+        mask = removed[axis.ids].reshape([-1] + [1] * (len(at.data.shape or ()) - 1 - at.data_axis))
+        for offset in offsets.after(product.node):
+            with runner.graph.as_default():
+                value, data = at.data, product.node.op.inputs[product.node.inputs.index(at.data)]
+                added = data * tf.cast(mask, data.dtype)
+                for node in (product.node, *offset.path):
+                    value, added = node.outputs[0], runner.repeat(node, {value: added})
+                others = [i for i in range(len(value.shape or ())) if i not in offset.axes]
+                found.append((offset, tf.reduce_mean(tf.cast(added, tf.float64), others)))
+    if not found:
+        return
+    shifts = runner.function([mean for _, mean in found])(*keras.tree.flatten(inputs))
+    for (offset, _), shift in zip(found, shifts, strict=True):
+        old = offset.variable
+        part = take(shift.numpy().reshape(old.shape), surgery.kept(old)) * offset.sign / offset.uses
+        part = part.astype(old.dtype.as_numpy_dtype)
+        surgery.edit(surgery.copy_of(old), functools.partial(np.add, part))

@@ -6,16 +6,15 @@ from typing import Any
 import numpy as np
 
 from morphtools.channels.channel_map import ChannelMap
-from morphtools.channels.propagation import map_channels
-from morphtools.costs.product_search import find_products
-from morphtools.costs.products import made_groups
+from morphtools.costs.network import Network
 from morphtools.errors import MorphtoolsError
 from morphtools.frontend import keras_adapter
 from morphtools.frontend.keras_adapter import KerasGraph
 from morphtools.graph.flat import Value
 from morphtools.keras_compat import gates, layer_kinds, libraries
 from morphtools.keras_compat.protocols import Layer, Model
-from morphtools.surgery import obstacles, optimizer_state
+from morphtools.surgery import holds, obstacles, optimizer_state
+from morphtools.surgery.edits import Edit, Follower
 from morphtools.surgery.surgery import Surgery, copy
 
 # For these, scaling the input by a positive number scales the output by the same.
@@ -29,46 +28,59 @@ def add_gates(model: Model, *, input_shape: Any = None, **gate_options: Any) -> 
     In inference a new gate scales its channels by 0.92, so the copy needs some training.
 
     Args:
-        model: A functional or Sequential model of Keras 3 or tf_keras. It is not changed.
+        model: A model of Keras 3 or tf_keras. It is not changed, and the copy has its class.
         input_shape: The shape of one example, where the model leaves a size open.
         **gate_options: `temperature`, `straight_through` and `initial_logit`, as for `Gate`.
     """
     obstacles.check(model)
-    graph = keras_adapter.trace(model, input_shape)
-    surgery = gated_copy(graph, map_channels(graph), **gate_options)
+    graph = holds.pinned(keras_adapter.trace(model, input_shape), strict=True)
+    surgery = gated_copy(graph, **gate_options)
     if optimizer_state.is_compiled(model):
         optimizer_state.carry_optimizer(model, surgery)
     return surgery.model
 
 
-def gated_copy(graph: KerasGraph, channels: ChannelMap, **gate_options: Any) -> Surgery:
+def gated_copy(graph: KerasGraph, **gate_options: Any) -> Surgery:
     """Copies the whole model, with gates wherever it has none yet."""
-    readers = graph.readers()
-    free = made_groups(find_products(graph, channels)[0]) - channels.frozen.keys()
-    gate_class = libraries.gate_class(libraries.is_tf_keras(graph.model))
-    added: dict[int, list[Any]] = {}
-    for layer, _, _, outputs, _ in graph.calls:
-        is_norm = layer_kinds.is_batch_norm(layer)
-        if not is_norm and not layer_kinds.has_kernel(layer):
+    network, readers = Network.of(graph), graph.readers()
+    channels = network.channels
+    free = network.made_groups - channels.frozen.keys()
+    libraries.gate_class(libraries.is_tf_keras(graph.model))(**gate_options)  # Checks them.
+    added: dict[int, Edit] = {}
+    for call in graph.leaves():
+        layer, is_norm = call.layer, layer_kinds.is_batch_norm(call.layer)
+        if not call.outputs or not (is_norm or layer_kinds.has_kernel(layer) or _is_einsum(layer)):
+            continue
+        if layer_kinds.FOLLOWER in vars(layer) and not _has_spent_follower(layer):
             continue
         if all(
             isinstance(reader, gates.GateMixin)
             or (not is_norm and layer_kinds.is_batch_norm(reader))
-            for reader in readers[outputs[0]]
+            for reader in readers[call.outputs[0]]
         ):
             continue
-        for index, axis in channels.values.get(outputs[0], {}).items():
+        for index, axis in channels.values.get(call.outputs[0], {}).items():
             if axis.groups & free:
-                gate = gate_class(
-                    index, name=f"{layer.name}_gate", dtype=layer.dtype_policy, **gate_options
-                )
-                added[id(layer)] = [gate]
+                config = {"name": f"{layer.name}_gate", "dtype": layer.dtype_policy.name}
+                config |= {"axis": index, **gate_options}
+                gate = Follower(kind="Gate", config=config, is_step=call.parent is None)
+                shape = call.outputs[0].shape or ()
+                added[id(layer)] = Edit(follower=gate, outputs=[(shape, shape)])
     if not added and not any(isinstance(call.layer, gates.GateMixin) for call in graph.calls):
         raise MorphtoolsError(
             f"Model {graph.name!r} has no place for a gate: no convolution or dense layer has "
             "output channels that could be removed."
         )
-    return copy(graph, channels, added=added)
+    return copy(graph, channels, added)
+
+
+def _is_einsum(layer: Layer) -> bool:
+    """Returns whether this is an einsum that acts as a dense layer."""
+    return layer_kinds.kind(layer) == "EinsumDense" and len(layer.kernel.shape) == 2
+
+
+def _has_spent_follower(layer: Layer) -> bool:
+    return layer_kinds.kind(getattr(layer, layer_kinds.FOLLOWER)) == "Identity"
 
 
 class Ungating:
@@ -77,26 +89,24 @@ class Ungating:
     Where that would not be exact, a stock Rescaling layer takes the gate's place.
 
     Attributes:
-        replacements: By the id of each gate, the layers that stand in for it.
+        edits: By the id of each gate, what drops it.
     """
 
     def __init__(self, graph: KerasGraph, channels: ChannelMap, keep: np.ndarray) -> None:
         weights = {id(weight.variable): axes for weight, axes in channels.weights.items()}
-        self.replacements: dict[int, list[Any]] = {}
+        self.edits: dict[int, Edit] = {}
         self._folds = []
         for gate, host, value in _gates_with_hosts(graph):
             logits = libraries.unwrapped(gate.logits)
             (axis,) = weights[id(logits)].values()
             mask = gates.inference_mask(logits).numpy()[keep[axis.ids]]
-            self.replacements[id(gate)] = []
+            edit = self.edits[id(gate)] = Edit(is_dropped=True)
             if host is not None:
                 self._folds.append((host, mask))
                 continue
             scale = mask.reshape([-1] + [1] * ((-1 - gate.axis) % len(value.shape or ())))
-            rescaling = libraries.of(gate).LIBRARY.layers.Rescaling
-            self.replacements[id(gate)] = [
-                rescaling(scale.tolist(), name=gate.name, dtype=gate.dtype_policy)
-            ]
+            config = {"scale": scale.tolist(), "name": gate.name, "dtype": gate.dtype_policy.name}
+            edit.follower = Follower(kind="Rescaling", config=config)
 
     def fold(self, surgery: Surgery) -> None:
         """Scales the weights of the model that was cut with these replacements."""
@@ -110,18 +120,18 @@ def _gates_with_hosts(graph: KerasGraph) -> list[tuple[Any, Any, Value]]:
     """Returns each gate, the layer whose weights can take over its scale or None, and its input."""
     readers, counts = graph.readers(), graph.uses()
     makers = {
-        outputs[0]: (layer, inputs)
-        for layer, _, inputs, outputs, _ in graph.calls
-        if outputs and outputs[0] not in inputs
+        call.outputs[0]: (call.layer, call.inputs)
+        for call in graph.leaves()
+        if call.outputs and call.outputs[0] not in call.inputs
     }
 
     def host_of(gate: Any, value: Value) -> Any:
         axis = gate.axis % len(value.shape or ())
         while value in makers and len(readers[value]) == 1:
             layer, inputs = makers[value]
-            if id(layer) not in graph.resizable or not _is_homogeneous(layer):
+            if layer_kinds.obstacle(layer) or not _is_homogeneous(layer):
                 break
-            if not layer.weights:
+            if not libraries.own_weights(layer):
                 value = inputs[0]
                 continue
             own_axis = layer_kinds.channel_axis(layer, len(value.shape or ()))
@@ -130,9 +140,9 @@ def _gates_with_hosts(graph: KerasGraph) -> list[tuple[Any, Any, Value]]:
         return None
 
     found = {
-        id(layer): (layer, host_of(layer, inputs[0]), inputs[0])
-        for layer, _, inputs, _, _ in graph.calls
-        if layer_kinds.kind(layer) == "Gate"
+        id(call.layer): (call.layer, host_of(call.layer, call.inputs[0]), call.inputs[0])
+        for call in graph.calls
+        if layer_kinds.kind(call.layer) == "Gate" and call.outputs
     }
     return list(found.values())
 

@@ -3,6 +3,7 @@
 from typing import Any
 
 from morphtools.errors import MorphtoolsError, RebuildError, abridge
+from morphtools.frontend import keras_adapter
 from morphtools.frontend.saved_function import SavedFunction
 from morphtools.keras_compat import libraries
 
@@ -20,12 +21,6 @@ def obstacle(model: Any) -> str | None:
     if not libraries.is_model(model):
         kind = f"{type(model).__module__.partition('.')[0]}.{type(model).__name__}"
         return f"Expected a Keras 3 model or a tf_keras one, found {kind}, which cannot be rebuilt."
-    if not libraries.is_layer_graph(model):
-        return (
-            f"Model {model.name!r} is a subclassed model ({type(model).__name__}), whose layers "
-            "are wired in Python code, so it cannot be rebuilt. Make a functional one of it with "
-            "x = keras.Input(shape); keras.Model(x, model.call(x))."
-        )
     revived = filter(libraries.is_revived, libraries.sublayers(model))
     if classes := {type(each).__name__: None for each in revived if libraries.weights_of(each)}:
         return (
@@ -42,12 +37,8 @@ def check(model: Any, structure: Any = None) -> None:
             "Expected a Keras 3 model or a tf_keras one, found a str. Load it with morphtools.load "
             "first."
         )
-    if type(model) is libraries.of(model).LIBRARY.Sequential and not libraries.is_layer_graph(
-        model
-    ):
-        raise MorphtoolsError(
-            f"Model {model.name!r} is not built. Start it with keras.Input, or call model.build."
-        )
+    if libraries.is_model(model):
+        keras_adapter.check_model(model)
     if reason := obstacle(model):
         held = (
             "" if structure is None else " This error's `structure` holds what would have stayed."

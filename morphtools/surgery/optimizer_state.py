@@ -6,7 +6,6 @@ import warnings
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-import keras
 import numpy as np
 
 from morphtools.keras_compat import libraries
@@ -30,31 +29,21 @@ def is_compiled(model: Model) -> bool:
 
 
 def compile_afresh(model: Model, original: Any, twins: Twins, optimizer: Any = None) -> None:
-    """Compiles `model` as `original` is, with a stateless copy of `optimizer` or of its own.
+    """Compiles a copy anew, with a stateless copy of `optimizer` or of the original's.
 
     `twins` pairs the original's weights with their copies in `model`.
     """
     internals = libraries.of(model)
-    arguments = internals.compile_arguments(original)
+    arguments = internals.compile_arguments(model)
     assert arguments is not None
     optimizer = optimizer or original.optimizer
     with model.distribute_strategy.scope():
-        # Metrics hold state, so each model gets its own.
-        for key in ("metrics", "weighted_metrics"):
-            arguments[key] = keras.tree.map_structure(_fresh_metric, arguments[key])
         arguments["optimizer"] = optimizer and internals.fresh_optimizer(optimizer, twins)
-        model.compile(**arguments)
+        # A class's own `compile` may take other arguments. What it set has been copied.
+        internals.LIBRARY.Model.compile(model, **arguments)
         if optimizer is not None:
             # Keras warns on loading a model that was saved with its optimizer not built.
             internals.build_optimizer(model.optimizer, model.trainable_weights)
-
-
-def _fresh_metric(metric: Any) -> Any:
-    # One with no config of its own would come back with default arguments, so it is shared.
-    has_config = isinstance(metric, libraries.of(metric).LIBRARY.metrics.Metric) and (
-        not libraries.is_custom(metric) or "get_config" in vars(type(metric))
-    )
-    return type(metric).from_config(metric.get_config()) if has_config else metric
 
 
 def carry_optimizer(original: Any, surgery: Surgery) -> None:
@@ -83,7 +72,8 @@ def carry_optimizer(original: Any, surgery: Surgery) -> None:
             part = {index: kept[axis] for index, axis in enumerate(source.axes) if axis in kept}
             values = take(source.variable.numpy(), part)
             # A moving average stands in for the weight, and so needs what was folded into that.
-            for change in surgery.edits.get(id(new), ()) if _is_average(source) else ():
+            changes = surgery.edits.get(id(libraries.unwrapped(new)), ()) if new is not None else ()
+            for change in changes if _is_average(source) else ():
                 values = change(values)
             target.variable.assign(values)
 

@@ -35,7 +35,8 @@ class Fader:
         for weight, axes in channels.weights.items():
             for index, axis in axes.items():
                 is_summed = weight.variable.trainable and not summed.isdisjoint(axis.groups)
-                if weight.role in ("gamma", "beta") or is_summed:
+                is_read = weight.role == "recurrent" and index == 0
+                if weight.role in ("gamma", "beta") or is_summed or is_read:
                     places.append((weight, along(weight, index, axis.ids)))
         # By the bytes of an array of channels, the weights that it broadcasts to, and its shape.
         self._targets: dict[bytes, dict[tuple[Weight, tuple[int, ...]], None]] = {}

@@ -7,12 +7,12 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from morphtools.channels.propagation import map_channels
 from morphtools.errors import MorphtoolsError, check_amount
 from morphtools.frontend import keras_adapter
-from morphtools.keras_compat import libraries
+from morphtools.keras_compat import layer_kinds, libraries
 from morphtools.keras_compat.protocols import Model, Optimizer
 from morphtools.surgery import gate_edits, optimizer_state
+from morphtools.surgery.edits import Edit
 from morphtools.surgery.surgery import Surgery, copy
 from morphtools.training.data_checks import data_errors
 from morphtools.training.loop import Loop
@@ -42,15 +42,27 @@ def check_trainable(model: Model) -> None:
 
 def working_copy(graph: keras_adapter.KerasGraph, with_gates: bool) -> Surgery:
     """Copies the whole model, for the run to train."""
-    return gate_edits.gated_copy(graph, map_channels(graph)) if with_gates else copy(graph)
+    return gate_edits.gated_copy(graph) if with_gates else copy(graph)
 
 
 def in_precision(model: Model, policy: str) -> Any:
     """Copies a compiled model, with this dtype policy for all stock layers but the last."""
+    if not libraries.is_layer_graph(model):
+        raise MorphtoolsError(
+            f"The precision of {model.name!r} cannot be changed, since its code may mix types. "
+            "Build it under keras.mixed_precision.set_global_policy."
+        )
     # The sizes that it leaves open have no bearing on a copy that keeps every channel.
     shapes = [tuple(size or _ANY_SIZE for size in each.shape[1:]) for each in model.inputs]
     graph = keras_adapter.trace(model, shapes)
-    copying = copy(graph, policy=policy)
+    inner = [
+        call.layer
+        for call in graph.calls
+        if call.parent is None and set(call.outputs).isdisjoint(graph.ends[1])
+        if layer_kinds.kind(call.layer) and call.name not in {*graph.code, *graph.held_layers}
+    ]
+    parts = (part for layer in inner for part in libraries.sublayers(layer))
+    copying = copy(graph, extra={id(part): Edit(policy=policy) for part in parts})
     optimizer_state.compile_afresh(copying.model, model, copying.twins)
     return copying.model
 

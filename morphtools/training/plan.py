@@ -9,8 +9,9 @@ from morphtools.frontend import keras_adapter
 from morphtools.keras_compat.protocols import Model
 from morphtools.options import parse_options
 from morphtools.selection.analysis import by_weights
+from morphtools.selection.scores import MIXED
 from morphtools.selection.target import Target
-from morphtools.surgery import obstacles, optimizer_state
+from morphtools.surgery import holds, obstacles, optimizer_state
 from morphtools.training import model_copies
 from morphtools.training.cost_ramp import CostRamp
 from morphtools.training.feed import Feed
@@ -26,7 +27,7 @@ class Settings:
 
     target: Target
     epochs: int
-    score: str
+    score: str | None
     method: str | None
     distill: bool | None
     learning_rate: float | None
@@ -67,10 +68,13 @@ class Plan:
         self.steps = settings.epochs * feed.training.steps_per_epoch
         self.steps_before_cut = math.ceil(self.steps * _SHARE_BEFORE_CUT[self.method])
         self.given = keras_adapter.trace(model, feed.shapes)
+        if score == "gate":
+            self.given = holds.pinned(self.given, strict=True)
         self.copying = model_copies.working_copy(self.given, with_gates=score == "gate")
         copy = self.copying.model
-        graph = keras_adapter.trace(copy, feed.shapes)
-        self.analysis = by_weights(graph, score, costs[0], options=options)
+        graph = holds.pinned(self.copying.proven, strict=True)
+        mixes = self.method == "saliency"
+        self.analysis = by_weights(graph, score, costs[0], options=options, mixes=mixes)
         self.ramp = CostRamp(self.analysis, settings.target, self.steps_before_cut, self.method)
         self.limits = self.ramp.limits
 
@@ -103,7 +107,7 @@ class Plan:
 
 
 def _method(settings: Settings) -> str:
-    suits_saliency = settings.score in _SCORES_WITH_SALIENCY
+    suits_saliency = settings.score in (None, MIXED, *_SCORES_WITH_SALIENCY)
     if settings.method is None:
         return "saliency" if suits_saliency else "regularizer"
     look_up("method", settings.method, _SHARE_BEFORE_CUT)

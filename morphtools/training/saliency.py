@@ -9,7 +9,7 @@ from morphtools.costs.products import along
 from morphtools.graph.flat import Weight
 from morphtools.selection.analysis import Analysis
 from morphtools.selection.ranking import Coverage
-from morphtools.selection.scores import read_weight
+from morphtools.selection.scores import MIXED, SCORES, read_weight, scored_groups
 
 # A weight, and the channel of each of its entries, in a shape that broadcasts to it.
 _Place = tuple[Weight, np.ndarray]
@@ -35,9 +35,11 @@ class Saliency:
 
     def __init__(self, analysis: Analysis, steps: int) -> None:
         self.coverage: Coverage = analysis.ranking.coverage
-        by_gamma = analysis.ranking.name == "gamma"
         self._analysis, self._decay = analysis, 1 - 1 / steps
-        self._places = _norms(analysis) if by_gamma else _readers(analysis)
+        by_gamma: set[int] = set()
+        if analysis.ranking.name in ("gamma", MIXED):
+            by_gamma = scored_groups(SCORES["gamma"].find(analysis.network, analysis.options))
+        self._places = _norms(analysis, by_gamma) + _readers(analysis, by_gamma)
         self.watched = [weight.variable for weight, _ in self._places]
         # Tied weights mostly span the very same channels, and then a plain sum joins them.
         self._tied: dict[bytes, list[int]] = {}
@@ -87,8 +89,8 @@ class Saliency:
         return np.where(np.isfinite(scores), harms, np.inf)
 
 
-def _norms(analysis: Analysis) -> list[_Place]:
-    prunable = set(analysis.prunable)
+def _norms(analysis: Analysis, by_gamma: set[int]) -> list[_Place]:
+    prunable = by_gamma.intersection(analysis.prunable)
     return [
         (weight, axes[0].ids)
         for weight, axes in analysis.channels.weights.items()
@@ -96,15 +98,20 @@ def _norms(analysis: Analysis) -> list[_Place]:
     ]
 
 
-def _readers(analysis: Analysis) -> list[_Place]:
+def _readers(analysis: Analysis, by_gamma: set[int]) -> list[_Place]:
     """The kernel rows that read each channel, or where no kernel does, the weights that make it."""
-    channels = analysis.channels
+    channels, groups = analysis.channels, set(analysis.prunable) - by_gamma
+    if not groups:
+        return []
     found = (product.rows(channels) for product in analysis.products)
     rows = list({(each[0], each[1].shape): each for each in found if each}.values())
+    if by_gamma:
+        is_wanted = np.repeat(np.isin(range(len(channels.sizes)), list(groups)), channels.sizes)
+        rows = [(weight, ids) for weight, ids in rows if is_wanted[ids].any()]
     is_read = np.zeros(channels.count, bool)
     for _, ids in rows:
         is_read[ids] = True
-    unread = {group for group in analysis.prunable if not is_read[channels.span(group)].any()}
+    unread = {group for group in groups if not is_read[channels.span(group)].any()}
     return rows + [
         (weight, along(weight, index, axis.ids))
         for weight, axes in channels.weights.items()

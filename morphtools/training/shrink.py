@@ -35,7 +35,7 @@ def shrink(
     validation_data: Any = None,
     *,
     cost: str = "flops",
-    score: str = "gamma",
+    score: str | None = None,
     method: str | None = None,
     distill: bool | None = None,
     round_to: int = 1,

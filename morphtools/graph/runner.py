@@ -1,0 +1,35 @@
+"""Runs parts of a trace, and adds ops to it."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import tensorflow as tf
+
+from morphtools._util import tf_internals
+from morphtools.graph.flat import FlatGraph, Node, Value
+
+
+class Runner:
+    """Runs the graph that a Keras model was traced into, with the weights as they are now."""
+
+    def __init__(self, graph: FlatGraph) -> None:
+        self.inputs = [value.tensor for value in graph.ends[0]]
+        self.graph = self.inputs[0].graph
+        self._wrapped = tf_internals.runnable(self.graph)
+
+    def can_fetch(self, value: Value) -> bool:
+        """Returns whether a value lies outside any loop, branch or function."""
+        return value.tensor.graph is self.graph
+
+    def function(
+        self, fetches: Any, feeds: Sequence[tf.Tensor] | None = None
+    ) -> Callable[..., Any]:
+        """Returns a function from `feeds`, by default the model's inputs, to a nest of tensors."""
+        return self._wrapped.prune(list(self.inputs if feeds is None else feeds), fetches)
+
+    def repeat(self, node: Node, replaced: Mapping[Value, tf.Tensor]) -> tf.Tensor:
+        """Adds the op of a node once more, with some other inputs, and returns its first output."""
+        pairs = zip(node.inputs, node.op.inputs, strict=True)
+        inputs = [replaced.get(value, tensor) for value, tensor in pairs]
+        attributes = dict(node.op.node_def.attr)
+        return self.graph.create_op(node.op.type, inputs, attrs=attributes).outputs[0]
