@@ -322,6 +322,74 @@ def own_code(x):
     return head(conv(x, 12))
 
 
+@model((6, 6, 3))
+def classes_within_classes(x):
+    x = own_layers.of(library).Stage(9)(conv(x, 6))
+    return head(own_layers.of(library).Stage(6)(norm(x)))
+
+
+def subclassed():
+    net = own_layers.of(library).Net()
+    net(np.zeros((1, *net.example_shape), "float32"))
+    return net
+
+
+MODELS["subclassed"] = subclassed
+
+
+@model((5, 3))
+def transformer_class(x):
+    own = own_layers.of(library)
+    x = own.Positions()(layers.Dense(9)(norm(layers.Dense(32)(x))))
+    x = own.Transformer(6)(layers.Dense(6)(norm(layers.Dense(32)(x))))
+    return layers.Dense(5)(layers.GlobalAveragePooling1D()(x))
+
+
+@model((5,))
+def masked_text(x):
+    x = layers.Embedding(4, 12, mask_zero=True)(ops.cast(ops.minimum(ops.abs(2 * x), 3), "int32"))
+    x = layers.MultiHeadAttention(4, 2)(x, x)
+    x = layers.GRU(6, return_sequences=True, reset_after=False)(norm(layers.Dense(18)(x)))
+    return layers.Dense(5)(norm(layers.Dense(9)(layers.LSTM(6)(x))))
+
+
+@model((5, 3))
+def grouped_queries(x):
+    x = layers.Dense(6)(norm(layers.Dense(48)(x)))
+    # Whole groups go from the first, and single heads from the second. tf_keras has no such layer.
+    for heads in ((6, 3), (8, 2)) if hasattr(library, "ops") else ():
+        x = x + layers.GroupQueryAttention(2, *heads)(x, x, use_causal_mask=True)
+    return layers.Dense(5)(norm(layers.Dense(24)(x)))
+
+
+@model((4, 3))
+def stacked_cells(x):
+    x = layers.SimpleRNN(6, return_sequences=True, unroll=True)(norm(layers.Dense(24)(x)))
+    x = layers.RNN([layers.LSTMCell(6), layers.GRUCell(9)], return_sequences=True)(x)
+    return layers.Dense(5)(norm(layers.Dense(12)(layers.Bidirectional(layers.GRU(6), "sum")(x))))
+
+
+@model((3, 4, 4, 2))
+def time_distributed(x):
+    x = norm(layers.TimeDistributed(layers.Conv2D(12, 3))(x))
+    x = layers.TimeDistributed(layers.Flatten())(x)
+    x = norm(layers.TimeDistributed(layers.Dense(9))(x))
+    return layers.Dense(5)(layers.GlobalAveragePooling1D()(x))
+
+
+@model((6, 6, 3))
+def group_norms(x):
+    x = layers.GroupNormalization(6)(layers.Conv2D(12, 1)(conv(x, 18)))
+    x = layers.GroupNormalization(-1)(layers.Conv2D(6, 1)(layers.ReLU()(x)))
+    return head(conv(x, 12))
+
+
+@model((4, 4, 3))
+def pixel_shuffle(x):
+    x = conv(ops.depth_to_space(conv(conv(x, 9), 24, size=1), 2), 6)
+    return head(conv(ops.space_to_depth(x, 2), 9, size=1))
+
+
 def random_model(seed):
     """Composes blocks at random."""
     rng = np.random.default_rng(seed)

@@ -17,6 +17,8 @@ _SAME = "abs cast cumsum exp expand_dims matmul minimum pad reshape sqrt square 
 _TF_OPS = types.SimpleNamespace(
     stop_gradient=tf.stop_gradient,
     **{name: getattr(tf, name) for name in _SAME.split()},
+    depth_to_space=tf.nn.depth_to_space,
+    space_to_depth=tf.nn.space_to_depth,
     erf=tf.math.erf,
     gelu=tf.nn.gelu,
     softmax=tf.nn.softmax,
@@ -95,9 +97,14 @@ def as_regularizer(function):
 
 
 def all_layers(model):
-    """Yields the layers of a model, with those of nested models in their place."""
-    for layer in model.layers:
-        yield from all_layers(layer) if hasattr(layer, "layers") else [layer]
+    """Yields the layers of a model, with those of nested models and of classes in their place."""
+    is_model = hasattr(model, "layers")
+    for layer in model.layers if is_model else model._flatten_layers(False, False):
+        has_parts = type(layer).__module__.startswith("tests")
+        if not hasattr(layer, "layers"):
+            yield layer
+        if hasattr(layer, "layers") or has_parts:
+            yield from all_layers(layer)
 
 
 def norms(model):
@@ -106,7 +113,9 @@ def norms(model):
 
 def inputs_for(model, examples=4, seed=0):
     rng = np.random.default_rng(seed)
-    arrays = [rng.normal(size=(examples, *x.shape[1:])).astype("float32") for x in model.inputs]
+    shapes = getattr(model, "example_shape", None)
+    shapes = [shapes] if shapes else [x.shape[1:] for x in model.inputs]
+    arrays = [rng.normal(size=(examples, *shape)).astype("float32") for shape in shapes]
     return arrays[0] if len(arrays) == 1 else arrays
 
 
@@ -161,11 +170,16 @@ def count_flops(model, input_shape=None):
         if kind == "MultiHeadAttention":
             heads, depth = layer.get_config()["num_heads"], layer.get_config()["key_dim"]
             return x.shape[1] * (kernels + 2 * heads * depth * x.shape[1])
-        if kind in ("LSTM", "GRU", "SimpleRNN", "EinsumDense"):
+        if kind == "GroupedQueryAttention":
+            return x.shape[1] * (kernels + 2 * layer.num_query_heads * layer.head_dim * x.shape[1])
+        if hasattr(layer, "own_macs"):
+            return layer.own_macs(x)
+        if kind in ("LSTM", "GRU", "RNN", "SimpleRNN", "EinsumDense"):
             return x.shape[1] * kernels
         pixels = x if "Transpose" in kind else output
         is_first = getattr(layer, "data_format", None) == "channels_first"
-        return kernels * math.prod(pixels.shape[2:] if is_first else pixels.shape[1:-1])
+        positions = pixels.shape[2:] if is_first else pixels.shape[1:-1]
+        return kernels * pixels.shape[0] * math.prod(positions)
 
     def counting(layer, call):
         def counted(*args, **kwargs):
@@ -177,19 +191,22 @@ def count_flops(model, input_shape=None):
         return counted
 
     def find(layer):
-        kinds = ("Conv", "Dense", "Attention", "LSTM", "GRU", "SimpleRNN")
+        kinds = ("Conv", "Dense", "Attention", "LSTM", "GRU", "RNN")
         if any(word in type(layer).__name__ for word in kinds):
             return {id(layer): layer}
         children = layer._flatten_layers(include_self=False, recursive=False)
-        return {key: each for child in children for key, each in find(child).items()}
+        own = {id(layer): layer} if hasattr(layer, "own_macs") else {}
+        return own | {key: each for child in children for key, each in find(child).items()}
 
     counted = find(model).values()
+    own_calls = [vars(layer).get("call") for layer in counted]
     for layer in counted:
         vars(layer)["call"] = counting(layer, layer.call)
     try:
         x = inputs_for(model, 1) if input_shape is None else np.ones((1, *input_shape), "float32")
         infer(model, tf.nest.map_structure(tf.constant, x))
     finally:
-        for layer in counted:
+        for layer, call in zip(counted, own_calls, strict=True):
             del vars(layer)["call"]
+            vars(layer).update({"call": call} if call else {})
     return total

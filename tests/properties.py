@@ -8,9 +8,13 @@ import tensorflow as tf
 from absl.testing import parameterized
 
 import morphtools as mt
-from tests import catalogue, kit, own_layers
+from tests import catalogue, kit, own_layers, zeroing
 
 EVERY_MODEL = [(name, name) for name in catalogue.MODELS]
+
+
+def has_own_classes(model):
+    return any(type(each).__module__.startswith("tests") for each in model._flatten_layers())
 
 
 def snapshot(model):
@@ -53,6 +57,17 @@ class Properties(parameterized.TestCase, tf.test.TestCase):
         self.assertEqual(regularizer.structure(), result.structure)
 
     @parameterized.named_parameters(EVERY_MODEL)
+    def test_zeroed_channels_of_any_layer_go_and_outputs_stay(self, name):
+        model = self.build(name)
+        left = zeroing.zero_a_third(model)
+        x = kit.inputs_for(model)
+        small = mt.prune(model, score="group_lasso").model
+        self.assertIs(type(small), type(model))
+        self.assertEqual(kit.count_flops(small), left)
+        self.assertLess(left, kit.count_flops(model))
+        self.assertAllClose(kit.infer(small, x), kit.infer(model, x), rtol=1e-5, atol=1e-5)
+
+    @parameterized.named_parameters(EVERY_MODEL)
     def test_meets_a_budget_reloads_and_trains(self, name):
         model = self.build(name)
         small = mt.prune(model, budget=0.6).model
@@ -63,13 +78,16 @@ class Properties(parameterized.TestCase, tf.test.TestCase):
         path = os.path.join(self.get_temp_dir(), "small.h5" if is_h5 else "small.keras")
         small.save(path)
         library = kit.library_of(model)
-        loaded = library.models.load_model(path, vars(own_layers.of(library)))
+        load = mt.load if has_own_classes(model) else library.models.load_model
+        loaded = load(path, custom_objects=vars(own_layers.of(library)))
         x = kit.inputs_for(model)
         self.assertAllClose(kit.infer(loaded, x), kit.infer(small, x))
-        self.assertEqual(loaded.output_shape, model.output_shape)
+        self.assertEqual(*(getattr(each, "output_shape", None) for each in (loaded, model)))
+        # A class names its sublayers anew each time that it is built.
+        label = type if has_own_classes(model) else lambda layer: layer.name
         self.assertEqual(
-            [(layer.name, layer.trainable) for layer in kit.all_layers(loaded)],
-            [(layer.name, layer.trainable) for layer in kit.all_layers(model)],
+            [(label(layer), layer.trainable) for layer in kit.all_layers(loaded)],
+            [(label(layer), layer.trainable) for layer in kit.all_layers(model)],
         )
 
         with tf.GradientTape() as tape:
@@ -94,7 +112,7 @@ class Properties(parameterized.TestCase, tf.test.TestCase):
     def test_other_costs_predict_the_pruned_model(self, name):
         model = self.build(name)
         result = mt.prune(model, 0.7, cost="params", score="group_lasso")
-        self.assertEqual(result.cost_after, kit.count_kernels(result.model))
+        self.assertEqual(result.cost_after, result.model.count_params())
         self.assertLessEqual(result.cost_after, 0.7 * result.cost_before)
 
         result = mt.prune(model, 0.8, cost="latency", score="group_lasso", hardware="P4")
@@ -129,7 +147,7 @@ class Properties(parameterized.TestCase, tf.test.TestCase):
     def test_gates_go_in_and_fold_away(self, name):
         gated = mt.add_gates(self.build(name))
         rng = np.random.default_rng(0)
-        for layer in kit.all_layers(gated):
+        for layer in gated._flatten_layers():
             if type(layer).__name__ == "Gate" and layer.logits.shape[0] > 1:
                 logits = rng.uniform(0.1, 3, layer.logits.shape)
                 logits[[*range(1, len(logits), 3), rng.integers(1, len(logits))]] = -1
@@ -141,4 +159,6 @@ class Properties(parameterized.TestCase, tf.test.TestCase):
         self.assertAllClose(kit.infer(result.model, x), kit.infer(gated, x), rtol=1e-5, atol=1e-5)
         self.assertLess(result.cost_after, result.cost_before)
         self.assertEqual(mt.Regularizer(gated, "gate").cost(), kit.count_flops(result.model))
-        self.assertNotIn("morphtools", json.dumps(result.model.get_config(), default=str))
+        self.assertNotIn("Gate", [type(each).__name__ for each in result.model._flatten_layers()])
+        if not has_own_classes(gated):
+            self.assertNotIn("morphtools", json.dumps(result.model.get_config(), default=str))

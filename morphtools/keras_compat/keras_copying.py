@@ -54,8 +54,9 @@ def attributes(layer: Layer) -> dict[str, Any]:
     found = {name: value for name, value in own.items() if name not in left_out}
     found |= {name: set() if name == "_loss_ids" else [] for name in _EMPTIED if name in own}
     found |= {name: None for name in _CLEARED if name in own and isinstance(layer, keras.Model)}
-    if "_nodes_by_depth" in own and _DEPENDENCIES in own:
-        found[_DEPENDENCIES] = [each for each in own[_DEPENDENCIES] if each.name not in _GRAPH]
+    if own.get(_DEPENDENCIES):
+        gone = (*left_out, *_EMPTIED, *_CLEARED)
+        found[_DEPENDENCIES] = [each for each in own[_DEPENDENCIES] if each.name not in gone]
         found[_DEPENDENCY_NAMES] = {each.name: each.ref for each in found[_DEPENDENCIES]}
     return found
 

@@ -114,7 +114,6 @@ def connect(twin: Model, model: Model, copy: Callable[[Nest], Nest]) -> None:
     twin._init_graph_network(copy(model._nested_inputs), copy(model._nested_outputs))
     if vars(twin).get("_inferred_input_shape") is not None:
         vars(twin)["_inferred_input_shape"] = tuple(twin.inputs[0].shape)
-    twin._self_tracked_trackables.extend(others)
     # What add_loss and add_metric were given hangs off the graph, and has to be added anew.
     for node in filter(_is_extra, _nodes(model)):
         tensor, layer = copy(node.call_args[0]), node.layer
@@ -122,6 +121,7 @@ def connect(twin: Model, model: Model, copy: Callable[[Nest], Nest]) -> None:
             twin.add_loss(tensor)
         else:
             twin.add_metric(tensor, name=layer.metric_name, aggregation=layer.aggregation)
+    twin._self_tracked_trackables.extend(others)
 
 
 def attach(twin: Layer, name: str, sublayer: Layer) -> None:

@@ -9,15 +9,27 @@ from tests import catalogue, kit
 
 
 class Scale(layers.Layer):
-    """A custom layer that keeps a width in its config."""
+    """Computes with a width that it was given."""
 
     def __init__(self, width, **options):
         super().__init__(**options)
         self.width = width
-        self.factors = self.add_weight((width,), "random_normal")
 
     def call(self, x):
-        return x * self.factors
+        return ops.reshape(x, (-1, 4, 4, self.width))
+
+
+class Declaring(layers.Layer):
+    def compute_output_shape(self, shape):
+        return (*shape[:-1], 6)
+
+    def call(self, x):
+        return 2 * x
+
+
+class Choosy(layers.Layer):
+    def call(self, x):
+        return x if x.shape[-1] == 6 else x @ ops.eye(x.shape[-1])
 
 
 class Watcher(layers.Layer):
@@ -25,10 +37,6 @@ class Watcher(layers.Layer):
 
     def call(self, x, training=False):
         return x * np.arange(6) if training else x
-
-
-class OwnConv(layers.Conv2D):
-    pass
 
 
 def around(middle):
@@ -44,8 +52,19 @@ class FrozenTest(parameterized.TestCase, tf.test.TestCase):
     @parameterized.named_parameters(
         ("custom_layer", lambda x: Scale(6, name="s")(x), r"'s' \(Scale\)"),
         ("layer_without_ops", lambda x: Watcher()(x), "Watcher"),
-        ("subclass_of_a_stock_layer", lambda x: OwnConv(4, 1)(x), "OwnConv"),
-        ("lambda", lambda x: layers.Lambda(lambda t: tf.nn.relu(t))(x), "Lambda"),
+        ("declared_shape", lambda x: Declaring()(x), "Declaring"),
+        ("branch_on_the_width", lambda x: Choosy()(x), "Choosy"),
+        ("static_width", lambda x: layers.Lambda(lambda t: t / t.shape[-1] ** 0.5)(x), "Lambda"),
+        (
+            "dynamic_width",
+            lambda x: layers.Lambda(lambda t: t / tf.cast(tf.shape(t)[-1], "float32"))(x),
+            "Lambda",
+        ),
+        (
+            "open_size",
+            lambda x: layers.Lambda(lambda t: tf.reshape(t, (tf.shape(t)[0], -1, 1, 6)))(x),
+            "Lambda",
+        ),
         ("layer_norm", lambda x: layers.LayerNormalization()(x), "LayerNormalization"),
         ("no_rule", lambda x: ops.cumsum(x, -1), "Cumsum op .* has no rule"),
         ("softmax", lambda x: layers.Softmax()(x), "normalizes across"),
@@ -79,6 +98,29 @@ class FrozenTest(parameterized.TestCase, tf.test.TestCase):
         frozen = mt.Regularizer(catalogue.build(name)).frozen[0]
         self.assertEqual((frozen.layers, frozen.reason), (names, reason))
 
+    def test_shares_of_neighbours_do_not_count_a_layer_twice(self):
+        body = [each for _ in "ab" for each in (layers.Dense(8), layers.LayerNormalization())]
+        model = keras.Sequential([keras.Input((2,)), *body, layers.Dense(4), layers.Dense(2)])
+        shares = [each.cost_share for each in mt.Regularizer(model).frozen]
+        self.assertAllClose(shares, np.array([64 + 32, 16, 8]) / (16 + 64 + 32 + 8))
+
+    def test_a_layer_that_cannot_be_cut_is_named_with_its_cost(self):
+        body = [layers.ConvLSTM2D(8, 3, name="memory"), layers.BatchNormalization()]
+        model = keras.Sequential([keras.Input((4, 8, 8, 1)), *body, layers.Conv2D(1, 3)])
+        with self.assertRaisesRegex(mt.MorphtoolsError, r"frozen.\n  memory: .*ConvLSTM2D.*\(9\d"):
+            mt.prune(model, 0.5)
+
+    @parameterized.named_parameters(
+        ("quantized", lambda layer: layer.quantize("int4"), "prune the float model"),
+        ("lora", lambda layer: layer.enable_lora(2), "merge them first"),
+    )
+    def test_is_refused_by_name_with_the_way_out(self, change, way_out):
+        body = [layers.Dense(32, name="hidden"), layers.BatchNormalization(), layers.Dense(4)]
+        model = keras.Sequential([keras.Input((16,)), *body])
+        change(model.get_layer("hidden"))
+        with self.assertRaisesRegex(mt.MorphtoolsError, f"'hidden' .*{way_out}"):
+            mt.prune(model, 0.5)
+
     def test_cost_share(self):
         model = around(layers.Softmax())
         at_stake = 2 * 9 * 16 * (9 * 6 + 6 * 5)
@@ -100,6 +142,15 @@ class CountingTest(tf.test.TestCase):
     def test_each_step_of_a_recurrent_layer_is_counted_once(self):
         model = self.sequence_model(layers.LSTM(4))
         self.assertEqual(mt.Regularizer(model).cost(), 2 * 5 * (3 * 6 + 6 * 8 + (8 + 4) * 16))
+
+    def test_text_of_a_fixed_length_is_counted(self):
+        words = layers.TextVectorization(100, output_sequence_length=8)
+        words.adapt(["good film", "bad film"])
+        body = [layers.Embedding(100, 16), layers.Conv1D(32, 3), layers.GlobalMaxPool1D()]
+        model = keras.Sequential([keras.Input((1,), dtype="string"), words, *body, layers.Dense(2)])
+        self.assertEqual(mt.profile(model).macs, 6 * 3 * 16 * 32 + 64)
+        small = mt.prune(model, 0.5).model
+        self.assertEqual(small.predict(tf.constant([["good film"]]), verbose=0).shape, (1, 2))
 
     def test_a_loop_that_cannot_be_counted_is_named(self):
         def until_small(x):

@@ -26,7 +26,7 @@ class PruneCommandTest(parameterized.TestCase, tf.test.TestCase):
         self.assertEqual(status, 0, text)
         small = keras.saving.load_model(self.out)
         self.assertLessEqual(kit.count_flops(small), 0.5 * kit.count_flops(self.model))
-        self.assertLessEqual(kit.count_kernels(small), 0.4 * kit.count_kernels(self.model))
+        self.assertLessEqual(small.count_params(), 0.4 * self.model.count_params())
         self.assertIn(f"{kit.count_flops(small):,}", text)
         self.assertIn("moved the outputs by", text)
 

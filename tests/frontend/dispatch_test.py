@@ -11,13 +11,12 @@ import tf_slim as slim
 from absl.testing import parameterized
 
 import morphtools as mt
+from morphtools.regularizer.regularizer import parts_of
 from tests.frontend import graph_kinds as kinds
 from tests.v1_graphs import run_on_host, tpu_loop, v1_graph
 
 tf1 = tf.compat.v1
-SETTINGS = list(
-    itertools.product(["gamma", "group_lasso"], ["flops", "params", "activations", "latency"])
-)
+SETTINGS = list(itertools.product(["gamma", "group_lasso"], ["flops", "activations", "latency"]))
 
 
 def measures(model, **options):
@@ -44,6 +43,16 @@ class EagerKindsTest(parameterized.TestCase, tf.test.TestCase):
     )
     def test_same_values(self, build):
         self.assertAllClose(measures(build(), input_shape=kinds.SHAPE), expected(), rtol=1e-5)
+
+    @parameterized.parameters(
+        lambda: kinds.subclassed(keras), lambda: kinds.functional(tf_keras), kinds.Module
+    )
+    def test_params_are_all_the_weights(self, build):
+        model = build()
+        weights = getattr(model, "weights", None) or model.variables
+        whole = mt.Regularizer(model, "gamma", "params", 0.0, input_shape=kinds.SHAPE)
+        _, analysis = parts_of(whole)
+        self.assertEqual(analysis.full_cost, sum(np.prod(each.shape) for each in weights))
 
     def test_a_functional_model_takes_a_spec_as_its_shape(self):
         model = keras.Sequential([keras.Input((None, 3)), keras.layers.Dense(2)])
@@ -77,7 +86,7 @@ class EagerKindsTest(parameterized.TestCase, tf.test.TestCase):
         regularizer.detach()
         self.assertEqual(model.evaluate(*data, verbose=0), 0)
         if type(model).__name__ == "Net":
-            with self.assertRaisesRegex(mt.MorphtoolsError, r"structure\(\) gives the widths"):
+            with self.assertRaisesRegex(mt.MorphtoolsError, "'net' reaches a weight through a"):
                 mt.prune(model)
 
     def test_function_needs_a_shape_and_has_no_losses(self):

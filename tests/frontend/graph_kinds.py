@@ -149,7 +149,29 @@ def _gated():
     return _graph_model(lambda x: morphtools.gate(x, logits, training=True))()
 
 
+def _rare_functions(x):
+    x = tf.debugging.check_numerics(tf.ensure_shape(x, [None, 4, 4, None]), "")
+    x = tf.sin(x) * tf.cos(x) + tf.math.ceil(x) - tf.floor(x) + tf.math.expm1(x)
+    x = tf.math.log(x) + tf.math.log1p(x) + tf.math.reciprocal(x) + tf.ones_like(x)
+    x = tf.math.divide_no_nan(x, x) + tf.math.multiply_no_nan(x, x) + tf.zeros_like(x)
+    x = tf.raw_ops.ClipByValue(t=x, clip_value_min=0.0, clip_value_max=1.0)
+    is_odd = tf.math.is_nan(x) | tf.math.is_inf(x) | ~tf.math.is_finite(x)
+    is_odd &= (x < 0) | (x <= 0) | tf.equal(x, 0) | tf.not_equal(x, 1)
+    is_odd &= tf.reduce_all(is_odd, 1, True) | tf.reduce_any(is_odd, 1, True)
+    return tf.compat.v1.where(is_odd, x, x) + tf.reduce_min(x, 1, True) * tf.cast(
+        tf.size(x), x.dtype
+    )
+
+
+def _rare_moves(x):
+    x = tf.stack(tf.unstack(tf.reverse(x, [1]), axis=2), 1)
+    x = tf.gather(tf.pad(x, [[0, 0], [1, 0], [0, 0], [0, 0]], constant_values=1), range(4), axis=1)
+    return tf.nn.log_softmax(x, axis=1)
+
+
 GRAPH_ONLY_MODELS = {
+    "rare_functions": _graph_model(_rare_functions),
+    "rare_moves": _graph_model(_rare_moves),
     "fused_norm": _graph_model(_fused(tf.raw_ops.FusedBatchNorm)),
     "fused_norm_v2": _graph_model(_fused(tf.raw_ops.FusedBatchNormV2)),
     "fused_norm_v3": _graph_model(_fused(tf.raw_ops.FusedBatchNormV3)),

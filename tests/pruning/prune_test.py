@@ -182,15 +182,16 @@ class RebuildTest(tf.test.TestCase):
         self.assertLess(errors[-1], errors[0])
         self.assertEqual((metric.result(), model.optimizer.iterations.numpy()), (0, 0))
 
-    def test_layer_that_cannot_be_copied_is_named(self):
+    def test_a_layer_needs_no_working_config(self):
         class Forgetful(layers.Dense):
             def get_config(self):
                 return {"units": 1}
 
         body = [layers.Dense(4), layers.BatchNormalization(), layers.Dense(4)]
         model = keras.Sequential([keras.Input((2,)), *body, Forgetful(3, name="last")])
-        with self.assertRaisesRegex(mt.MorphtoolsError, "'last' .* get_config"):
-            mt.prune(model)
+        small = mt.prune(model).model
+        self.assertIsInstance(small.layers[-1], Forgetful)
+        self.assertAllClose(small(np.ones((1, 2))), model(np.ones((1, 2))))
 
 
 if __name__ == "__main__":

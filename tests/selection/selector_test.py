@@ -12,14 +12,14 @@ from tests.pruning import applications
 class SelectionTest(parameterized.TestCase, tf.test.TestCase):
     def test_several_budgets_hold_at_once(self):
         model = catalogue.build("unet")
-        flops, params = kit.count_flops(model), kit.count_kernels(model)
-        self.assertGreater(kit.count_kernels(mt.prune(model, 0.4).model), 0.3 * params)
+        flops, params = kit.count_flops(model), model.count_params()
+        self.assertGreater(mt.prune(model, 0.4).model.count_params(), 0.3 * params)
         result = mt.prune(model, {"params": 0.3, "flops": 0.4})
         self.assertLessEqual(kit.count_flops(result.model), 0.4 * flops)
-        self.assertBetween(kit.count_kernels(result.model) / params, 0.29, 0.3)
+        self.assertBetween(result.model.count_params() / params, 0.29, 0.3)
         self.assertEqual(result.cost_after, kit.count_flops(result.model))
         self.assertEqual(
-            result.costs["params"], (params, kit.count_kernels(result.model), 0.3 * params)
+            result.costs["params"], (params, result.model.count_params(), 0.3 * params)
         )
 
     def test_shrink_meets_several_budgets(self):
@@ -29,7 +29,7 @@ class SelectionTest(parameterized.TestCase, tf.test.TestCase):
         budget = {"flops": 0.6, "params": 0.3}
         small = mt.shrink(model, data, budget, 2, batch_size=2, min_width=3, verbose=False).model
         self.assertLessEqual(kit.count_flops(small), 0.6 * kit.count_flops(model))
-        self.assertLessEqual(kit.count_kernels(small), 0.3 * kit.count_kernels(model))
+        self.assertLessEqual(small.count_params(), 0.3 * model.count_params())
         self.assertGreaterEqual(min(small.get_layer(name).filters for name in "abc"), 3)
 
     @parameterized.parameters(
@@ -110,7 +110,7 @@ class LargeNetTest(parameterized.TestCase, tf.test.TestCase):
     )
     def test_lands_just_under_the_budget(self, name, library, cost):
         model, score = applications.build(name, 64, library)
-        count = kit.count_flops if cost == "flops" else kit.count_kernels
+        count = kit.count_flops if cost == "flops" else lambda each: each.count_params()
         result = mt.prune(model, 0.5, cost, score, round_to=8)
         self.assertBetween(count(result.model) / count(model), 0.495, 0.5)
         for layer, width in result.structure.items():

@@ -156,7 +156,7 @@ class HardModels(parameterized.TestCase, tf.test.TestCase):
     def test_no_gamma_is_an_error_that_points_onward(self):
         model = make(lambda x: head(norm(layers.Conv2D(4, 1)(x), scale=False)))
         with self.assertRaisesRegex(mt.MorphtoolsError, "group_lasso.*gate"):
-            mt.prune(model, 0.5)
+            mt.prune(model, 0.5, score="gamma")
 
     @parameterized.parameters(
         ("groups_of_several_sizes", "gamma"),
