@@ -25,6 +25,7 @@ _UNARY = "Abs Cast Elu Erf Erfc Exp LeakyRelu Neg Relu Relu6 Rsqrt Selu Sigmoid 
 _UNARY += " Round Sign Sqrt Square StopGradient Tanh"
 _BROADCASTING = "Add AddN AddV2 Greater GreaterEqual Maximum Minimum Mul Pow RealDiv SelectV2"
 _BROADCASTING += " SquaredDifference Sub"
+_BROADCASTING += " FakeQuantWithMinMaxArgs FakeQuantWithMinMaxVars"
 ELEMENTWISE = (*_UNARY.split(), *_BROADCASTING.split())
 
 

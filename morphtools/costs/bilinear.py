@@ -7,11 +7,13 @@ import numpy as np
 import tensorflow as tf
 from scipy import sparse
 
+from morphtools.channels import layouts
 from morphtools.costs.cost import CostKind, DenseForm
 from morphtools.costs.network import Network
 from morphtools.costs.op_widths import DenseWidths, OpWidths, TiledMatrix
 from morphtools.costs.products import Product, Width
 from morphtools.graph.flat import Node
+from morphtools.graph.open_sizes import OpenSizes
 from morphtools.options import Options
 
 # The coefficients of x * y, x, y and 1.
@@ -58,7 +60,10 @@ class BilinearCost:
         return np.arange(sizes[family][0], 0, -1)
 
     def dense_form(self, order: Sequence[int], fixed: np.ndarray) -> DenseForm:
-        return (_Quadratic if len(self.coefficients) == 1 else _LargerSide)(self, order, fixed)
+        if len(self.coefficients) == 1:
+            return _Quadratic(self, order, fixed)
+        coefficients = self.coefficients.transpose(1, 0, 2).astype(np.float32)
+        return _ByOp(DenseWidths(self.widths, order, fixed), coefficients)
 
     def only(self, nodes: Container[Node]) -> "BilinearCost":
         """Returns the part of the cost that these nodes cause."""
@@ -87,6 +92,31 @@ def by_product(unit: str, price: Callable[[Product], Bilinear]) -> CostKind:
     return summed(unit, charges)
 
 
+def fed_form(charges: Sequence[Charge], order: Sequence[int], fixed: np.ndarray) -> DenseForm:
+    """Returns the dense form of charges that have float64 tensors among their coefficients."""
+
+    def stacked(side: int, place: int) -> tf.Tensor:
+        column = [charge.sides[side][place] for charge in charges]
+        return tf.cast(tf.convert_to_tensor(column, tf.float64), tf.float32)
+
+    sides = range(len(charges[0].sides))
+    coefficients = [tf.stack([stacked(side, place) for side in sides]) for place in range(4)]
+    widths = OpWidths([(charge.x, charge.y) for charge in charges], len(fixed))
+    return _ByOp(DenseWidths(widths, order, fixed), coefficients)
+
+
+def fed_repeats(product: Product, sizes: OpenSizes) -> tf.Tensor | float:
+    """Returns a product's `repeats` at the sizes that are fed."""
+    node, at = product.node, product.layout
+    if not sizes.values:
+        return product.repeats
+    if at is not None:
+        return product.repeats * sizes.scale(product.activations[0 if at.is_transposed else 1])
+    first, *_, result = layouts.labels_of(node)
+    inner = [axis for axis, label in enumerate(first) if label not in result]
+    return product.repeats * sizes.scale(node.outputs[0]) * sizes.scale(node.inputs[0], inner)
+
+
 class _Quadratic:
     """cost(n) = n . (hessian @ n / 2 + linear) + constant."""
 
@@ -104,12 +134,15 @@ class _Quadratic:
         return tf.reduce_sum(score_sums * (self._hessian.times(counts) + self._linear))
 
 
-class _LargerSide:
-    """A cost in which each op pays the larger of two sides, as under a roofline."""
+class _ByOp:
+    """A cost in which each op pays its one side, or the larger of two, as under a roofline.
 
-    def __init__(self, cost: BilinearCost, order: Sequence[int], fixed: np.ndarray) -> None:
-        self._widths = DenseWidths(cost.widths, order, fixed)
-        self._coefficients = cost.coefficients.transpose(1, 0, 2).astype(np.float32)
+    Args:
+        coefficients: By coefficient, then by side, then by op.
+    """
+
+    def __init__(self, widths: DenseWidths, coefficients: np.ndarray | list[tf.Tensor]) -> None:
+        self._widths, self._coefficients = widths, coefficients
 
     def cost(self, counts: tf.Tensor) -> tf.Tensor:
         return tf.reduce_sum(tf.reduce_max(self._sides(*self._widths.at(counts)), 0))
@@ -118,6 +151,8 @@ class _LargerSide:
         (x, y), (dx, dy) = self._widths.at(counts), self._widths.changes(score_sums)
         xy, by_x, by_y, _ = self._coefficients
         changes = (x * dy + y * dx) * xy + dx * by_x + dy * by_y
+        if changes.shape[0] == 1:
+            return tf.reduce_sum(changes)
         is_first = tf.greater_equal(*tf.unstack(self._sides(x, y)))
         return tf.reduce_sum(tf.where(is_first, *tf.unstack(changes)))
 

@@ -4,11 +4,12 @@ from collections.abc import Sequence
 from typing import cast
 
 from morphtools.channels.channel_map import Axis, ChannelMap, full_size
-from morphtools.costs.bilinear import Bilinear, Charge
+from morphtools.costs.bilinear import Bilinear, Charge, fed_repeats
 from morphtools.costs.hardware import Hardware, find
 from morphtools.costs.network import Network
 from morphtools.costs.products import Product
 from morphtools.graph.flat import FUSED_NORM_OPS, FlatGraph, Node, Value
+from morphtools.graph.open_sizes import OpenSizes
 from morphtools.options import Options
 
 _ADDS = frozenset({"Add", "AddN", "AddV2"})
@@ -16,13 +17,17 @@ _MOVERS = _ADDS | {"ConcatV2", "Mul", "Relu", "Relu6", "Sum", *FUSED_NORM_OPS}
 _NO_COMPUTE = (0.0, 0.0, 0.0, 0.0)
 
 
-def charges(network: Network, options: Options) -> list[Charge]:
-    """Returns the nanoseconds of the products, batch norms, sums, concats and ReLUs."""
+def charges(network: Network, options: Options, sizes: OpenSizes | None = None) -> list[Charge]:
+    """Returns the nanoseconds of the products, batch norms, sums, concats and ReLUs.
+
+    With `sizes`, a coefficient that depends on an open size is a tensor.
+    """
+    sizes = sizes or OpenSizes()
     graph, channels, hardware = network.graph, network.channels, find(options.hardware)
     batch_size = options.inference_batch
     batch = batch_size / graph.batch_size
-    found = [_product(each, channels, hardware, batch, batch_size) for each in network.products]
-    free = _training_only(graph)
+    found = [_product(p, channels, sizes, hardware, batch, batch_size) for p in network.products]
+    free = training_only(graph)
     for node in graph.nodes:
         if (
             node.type not in _MOVERS
@@ -40,29 +45,34 @@ def charges(network: Network, options: Options) -> list[Charge]:
         values = [output, output] if node.type == "ConcatV2" else [*operands, output]
         if all(map(Value.is_static, values)):
             scale = batch * _element_size(node) / hardware.bandwidth
-            found.append(_mover(node, values, channels, scale))
+            found.append(_mover(node, values, channels, sizes, scale))
     return found
 
 
 def _product(
-    product: Product, channels: ChannelMap, hardware: Hardware, batch: float, batch_size: int
+    product: Product,
+    channels: ChannelMap,
+    sizes: OpenSizes,
+    hardware: Hardware,
+    batch: float,
+    batch_size: int,
 ) -> Charge:
     node, at = product.node, product.layout
     size = node.outputs[0].tensor.dtype.size / hardware.bandwidth * (product.trips or 1)
-    compute = (2 * batch_size * product.repeats / hardware.compute, 0.0, 0.0, 0.0)
+    compute = (2 * batch_size * fed_repeats(product, sizes) / hardware.compute, 0.0, 0.0, 0.0)
     if at is None:
         moved = [0.0] * 4
         for value in (*node.inputs, *node.outputs):
             axes = list(channels.values.get(value, {}).values())
             amount = size * value.size() * (batch if value.node.is_activation else 1)
-            side = 3
+            amount, side = amount * sizes.scale(value), 3
             for width, place in ((product.inputs, 2), (product.outputs, 1)):
                 if isinstance(width, Axis) and width in axes:
                     axes.remove(width)
                     amount, side = amount / full_size(width), side - place
             moved[side] += amount
         return Charge(node, product.inputs, product.outputs, (compute, cast(Bilinear, (*moved,))))
-    read, written = (batch * value.size() for value in product.activations)
+    read, written = (batch * value.size() * sizes.scale(value) for value in product.activations)
     inputs, outputs = full_size(product.inputs), full_size(product.outputs)
     # Where each output channel has its own input channel, the input shrinks with the output.
     by_input, by_output = (0, read + written) if product.is_channelwise else (read, written)
@@ -70,19 +80,22 @@ def _product(
     return Charge(node, product.inputs, product.outputs, (compute, memory))
 
 
-def _mover(node: Node, values: Sequence[Value], channels: ChannelMap, scale: float) -> Charge:
+def _mover(
+    node: Node, values: Sequence[Value], channels: ChannelMap, sizes: OpenSizes, scale: float
+) -> Charge:
     axes = [axis for value in values for axis in channels.values.get(value, {}).values()]
     width: Axis | int = max(axes, key=full_size, default=1)
     by_width = constant = 0.0
     for value in values:
+        elements = value.size() * sizes.scale(value)
         if width in channels.values.get(value, {}).values():
-            by_width += value.size() / full_size(width)
+            by_width += elements / full_size(width)
         else:
-            constant += value.size()
+            constant += elements
     return Charge(node, 1, width, (_NO_COMPUTE, (0.0, 0.0, scale * by_width, scale * constant)))
 
 
-def _training_only(graph: FlatGraph) -> set[Node]:
+def training_only(graph: FlatGraph) -> set[Node]:
     """Finds ops that an inference graph would not have: dropout, gates, a cond's second branch."""
     free = set()
     for node in graph.nodes:

@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 
 import tensorflow as tf
 
+from morphtools.graph import open_sizes
 from morphtools.graph.flat import (
     FUSED_NORM_OPS,
     KERNEL_OPS,
@@ -73,6 +74,11 @@ def from_tensors(
     )
 
 
+def assume_sizes(graph: TensorGraph, output: tf.Tensor) -> open_sizes.OpenSizes:
+    """Gives open sizes stand-ins, in place. The real ones can be measured beside `output`."""
+    return open_sizes.assume(graph.nodes, graph.ops, output, _first_layers_input(graph.nodes))
+
+
 def _scope(op: tf.Operation, caller: str | None) -> str:
     scope = _INNER_SCOPE.sub("/", op.name).rpartition("/")[0]
     # The calls that a SavedModel is wrapped in are no layers.
@@ -118,13 +124,14 @@ def _name_layers(nodes: Sequence[Node], given: Mapping[int, str]) -> None:
 
 def _batch_size(nodes: Sequence[Node], sources: Sequence[Value]) -> int:
     """Returns the leading size of the input, of which the first layer may see a multiple."""
-    seen = _first_layers_batch(nodes)
+    first = _first_layers_input(nodes)
+    seen = (first.shape[0] if first and first.shape else None) or 1
     leading = (value.shape[0] for value in sources if value.shape and len(value.shape) > 1)
     return next((size for size in leading if size and seen % size == 0), seen)
 
 
-def _first_layers_batch(nodes: Sequence[Node]) -> int:
-    """Returns the leading size of what the first convolution or dense layer is given."""
+def _first_layers_input(nodes: Sequence[Node]) -> Value | None:
+    """Returns what the first convolution or dense layer is given."""
     for node in nodes:
         if node.type not in KERNEL_OPS or not node.is_activation:
             continue
@@ -138,5 +145,5 @@ def _first_layers_batch(nodes: Sequence[Node]) -> int:
             if value.node.type == "ExpandDims" and value.node.inputs[1].constant() == 0:
                 break
             value = value.node.inputs[0]
-        return (value.shape or (1,))[0] or 1
-    return 1
+        return value
+    return None

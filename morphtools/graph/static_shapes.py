@@ -60,6 +60,8 @@ class Shapes:
                 return [node.inputs[0].shape]
             return [v.shape and (known[0] if known else 1, *v.shape[1:]) for v in node.outputs]
         first = node.inputs[0].shape
+        if node.type == "ExpandDims" and None in (first or ()) and (shape or ())[:2] == (1, None):
+            return []  # One image of open size is made a batch, so its first axis was no batch.
         if node.type in _BATCH_FIRST and first and shape and None not in shape[1:]:
             return [(first[0], *shape[1:])]
         return self._remake(node)

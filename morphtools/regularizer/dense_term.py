@@ -35,7 +35,11 @@ class DenseTerm:
 
 def dense_form(cost: Cost, plan: ScorePlan) -> DenseForm:
     """Prepares the constants of a cost, for snapshots of this plan."""
-    # Groups that can't be pruned stay at full size, and fold into the lower coefficients.
+    return cost.dense_form(plan.order, fixed_counts(plan))
+
+
+def fixed_counts(plan: ScorePlan) -> np.ndarray:
+    """Returns the sizes of the groups that can't be pruned, and 0 for the others."""
     fixed = np.array(plan.sizes)
     fixed[plan.order] = 0
-    return cost.dense_form(plan.order, fixed)
+    return fixed

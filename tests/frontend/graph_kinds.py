@@ -160,4 +160,6 @@ GRAPH_ONLY_MODELS = {
     "noise": _graph_model(lambda x: tf.nn.dropout(x, 0.5) + tf.random.normal(tf.shape(x))),
     "gate": _gated,
     "quantizers": _graph_model(lambda x: tf.sign(x) * tf.round(x)),
+    "fake_quant_args": _graph_model(tf.quantization.fake_quant_with_min_max_args),
+    "fake_quant_vars": _graph_model(lambda x: tf1.fake_quant_with_min_max_vars(x, -6.0, 6.0)),
 }

@@ -11,6 +11,8 @@ import tensorflow.compat.v1 as tf
 tf.disable_v2_behavior()
 import tf_slim as slim
 from morphtools.v1.network_regularizers import flop_regularizer as flops
+from morphtools.v1.network_regularizers import resource_function
+from morphtools.v1.network_regularizers.cost_calculator import CostCalculator
 from morphtools.v1.probabilistic_gating import activation_gating
 from morphtools.v1.tools import configurable_ops, structure_exporter
 
@@ -34,6 +36,24 @@ with tf.Session() as session:
         exporter.populate_tensor_values(session.run(exporter.tensors))
         cost, term = session.run([regularizer.get_cost(), regularizer.get_regularization_term()])
         print(cost, term > 0, exporter.get_alive_counts())
+
+# Layers of one name, of which the second vanishes.
+widths = {"c/Conv2D": 2, "c_1/Conv2D": 0, "c_2/Conv2D": 5}
+options = {"parameterization": widths, "filters": 9, "kernel_size": 1, "name": "c"}
+outputs = [configurable_ops.ConfigurableConv2D(**options)(x) for _ in widths]
+print([0 if configurable_ops.is_vanished(y) else int(y.shape[-1]) for y in outputs])
+
+# The same Keras layers on an image of open size.
+image = tf.keras.Input((None, None, 3))
+x = tf.keras.layers.BatchNormalization()(tf.keras.layers.Conv2D(4, 3)(image))
+x = tf.keras.layers.Dense(2)(tf.keras.layers.GlobalAveragePooling2D()(x))
+regularizer = flops.GammaFlopsRegularizer([x.op], 0.1)
+costs = [regularizer.get_cost(), regularizer.get_regularization_term()]
+manager = regularizer.op_regularizer_manager
+costs.append(CostCalculator(manager, resource_function.flop_function).get_cost())
+with tf.Session() as session:
+    session.run(tf.global_variables_initializer())
+    print(*session.run(costs, {image: session.run(tf.ones([2, 5, 7, 3]))}))
 """
 
 
@@ -46,7 +66,8 @@ class LegacyModeTest(absltest.TestCase):
         self.assertEqual(run.returncode, 0, run.stderr)
         cost = 2.0 * 16 * (3 * 6 + 6 * 5 + 5 * 2)
         line = f"{cost} True {{'slim/Conv2D': 6, 'keras/ConfigurableConv2D': 5}}"
-        self.assertEqual(run.stdout.splitlines(), [line] * 3)
+        fed = " ".join([str(2.0 * (15 * 9 * 3 * 4 + 4 * 2))] * 3)
+        self.assertEqual(run.stdout.splitlines(), [line] * 3 + ["[2, 0, 5]", fed])
 
 
 if __name__ == "__main__":

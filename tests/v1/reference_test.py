@@ -8,10 +8,19 @@ import numpy as np
 import tensorflow as tf
 from absl.testing import parameterized
 
+from morphtools.v1.network_regularizers import cost_calculator, resource_function
 from morphtools.v1.tools import structure_exporter
 from tests.v1 import slim_models
 
 ENTRIES = json.loads(pathlib.Path(__file__).with_name("expected.json").read_text())
+
+FUNCTIONS = {
+    "FLOPs": resource_function.flop_function,
+    "ModelSize": resource_function.model_size_function,
+    "Activations": resource_function.activation_count_function,
+}
+# A calculator adds ops for each of a model's, which takes long on the large ones.
+MOST_OPS_FOR_A_CALCULATOR = 300
 
 
 class ReferenceTest(parameterized.TestCase, tf.test.TestCase):
@@ -38,11 +47,18 @@ class ReferenceTest(parameterized.TestCase, tf.test.TestCase):
             gammas = [v for v in tf.compat.v1.global_variables() if v.op.name.endswith("gamma")]
             gradients = [each for each in tf.gradients(term, gammas) if each is not None]
 
-        cost, term, alive, gradients = session.run(
-            [regularizer.get_cost(), term, exporter.tensors, gradients]
-        )
+        pairs = [(regularizer.get_cost(), term)]
+        if len(regularizer.op_regularizer_manager.ops) <= MOST_OPS_FOR_A_CALCULATOR:
+            function = FUNCTIONS.get(regularizer.cost_name)
+            function = function or resource_function.latency_function_factory(
+                arguments["hardware"], arguments.get("batch_size", 1)
+            )
+            by_op = cost_calculator.CostCalculator(regularizer.op_regularizer_manager, function)
+            pairs.append((by_op.get_cost(), by_op.get_regularization_term()))
 
-        self.assertAllClose([cost, term], [entry["cost"], entry["term"]], rtol=2e-5)
+        pairs, alive, gradients = session.run([pairs, exporter.tensors, gradients])
+
+        self.assertAllClose(pairs, [(entry["cost"], entry["term"])] * len(pairs), rtol=2e-5)
         if "alive_counts" in entry:
             exporter.populate_tensor_values(alive)
             self.assertEqual(exporter.get_alive_counts(), entry["alive_counts"])

@@ -6,8 +6,10 @@ from absl.testing import parameterized
 import morphtools
 from morphtools.v1.framework import generic_regularizers, tpu_util
 from morphtools.v1.network_regularizers import (
+    cost_calculator,
     flop_regularizer,
     latency_regularizer,
+    logistic_sigmoid_regularizer,
     model_size_regularizer,
     resource_function,
 )
@@ -129,6 +131,101 @@ class FacadeTest(GraphTestCase):
             self.assertLess(len(graph.get_operations()) - before, 199)
 
 
+def weight_normalized(kernel):
+    return kernel * tf.math.rsqrt(tf.reduce_sum(kernel**2, [0, 1, 2])) * [1.0, 0.0, 1.0, 1.0]
+
+
+def spectrally_normalized(kernel):
+    return kernel / tf.norm(tf.ones([1, 3]) @ tf.reshape(kernel, [3, 4]))
+
+
+class ComputedKernelTest(parameterized.TestCase, tf.test.TestCase):
+    @parameterized.named_parameters(
+        ("fake_quantized", tf.quantization.fake_quant_with_min_max_args),
+        ("masked", lambda kernel: kernel * [1.0, 0.0, 1.0, 0.0]),
+        ("weight_normalized", weight_normalized),
+        ("spectrally_normalized", spectrally_normalized),
+        ("joined", lambda kernel: tf.concat([kernel[..., 2:], 0 * kernel[..., :2]], 3)),
+    )
+    def test_group_lasso_scores_the_kernel_that_the_op_reads(self, compute):
+        with v1_graph(), tf1.Session() as session:
+            stored = tf1.get_variable(
+                "w", initializer=np.float32(np.arange(12).reshape(1, 1, 3, 4))
+            )
+            kernel = compute(stored / 4)
+            net = tf.nn.conv2d(tf.random.normal([1, 3, 3, 3]), kernel, 1, "SAME")
+            regularizer = flop_regularizer.GroupLassoFlopsRegularizer([net.op], 0.1)
+            term = regularizer.get_regularization_term()
+            session.run(stored.initializer)
+            cost, term, kernel, (gradient,) = session.run(
+                [regularizer.get_cost(), term, kernel, tf.gradients(term, stored)]
+            )
+        scores = np.sqrt(np.mean(kernel**2, (0, 1, 2)))
+        self.assertAllClose([cost, term], [54 * (scores > 0.1).sum(), 54 * scores.sum()])
+        self.assertTrue(np.isfinite(gradient).all())
+
+    def test_constant_kernels(self):
+        with v1_graph(), tf1.Session() as session:
+            net = tf.nn.conv2d(tf.zeros([1, 3, 3, 3]), tf.ones([1, 1, 3, 2]), 1, "SAME")
+            logits = tf.reduce_mean(net, [1, 2]) @ tf.constant([[1.0, 0.0], [1.0, 0.0]])
+            regularizers = [
+                flop_regularizer.GroupLassoFlopsRegularizer([end.op], 0.1) for end in (net, logits)
+            ]
+            self.assertEqual(session.run([each.get_cost() for each in regularizers]), [108, 112])
+
+    def test_gammas_of_a_net_that_trains_with_quantization(self):
+        def quantized(x):
+            return tf1.fake_quant_with_min_max_vars(x, -6.0, 6.0)
+
+        with v1_graph(), tf1.Session() as session:
+            x = tf1.placeholder(tf.float32, [None, 2, 2, 3])
+            for name, shape in (("a", [1, 1, 3, 4]), ("b", [1, 1, 4, 2])):
+                x = tf.nn.conv2d(x, quantized(tf1.get_variable(name, shape)), 1, "SAME")
+                first_dead = {"gamma": tf1.constant_initializer(range(shape[-1]))}
+                x = quantized(slim.batch_norm(x, scale=True, param_initializers=first_dead))
+            cost = GammaFlops([x.op], 0.1).get_cost()
+            session.run(tf1.global_variables_initializer())
+            self.assertEqual(session.run(cost), 2 * 4 * (3 * 3 + 3 * 1))
+
+
+class ResourceFunctionTest(GraphTestCase):
+    @parameterized.parameters(
+        ("flop_function", 2 * 2 * 16 * 9 * 2 * 5, 2 * 2 * 16 * 9 * (2 * 7 + 5 * 3)),
+        ("model_size_function", 9 * 2 * 5, 9 * (2 * 7 + 5 * 3)),
+        ("activation_count_function", 5, 7),
+        ("memory_function", 4 * (2 * (64 * 2 + 16 * 5) + 90), 4 * (2 * (64 * 3 + 16 * 7) + 261)),
+    )
+    def test_strided_conv_at_batch_2(self, name, cost, term):
+        with v1_graph(), tf1.Session() as session:
+            conv = tf.nn.conv2d(tf.ones([1, 8, 8, 3]), tf.ones([3, 3, 3, 6]), 2, "SAME").op
+            function = getattr(resource_function, name)
+            found = [function(conv, is_term, 2, 5, 3, 7, batch_size=2) for is_term in (False, True)]
+            found.append(function(tf.tanh(conv.outputs[0]).op, False, 2, 5, 3, 7))
+            self.assertAllEqual(session.run(tf.stack(found)), [cost, term, 0])
+
+    def test_calculator_with_a_users_function(self):
+        def inputs_of_convs(op, is_term, alive_in, alive_out, scores_in, scores_out):
+            return (scores_in if is_term else alive_in) if op.type == "Conv2D" else 0
+
+        manager = GammaFlops(self.start("chain"), 0.1).op_regularizer_manager
+        calculator = cost_calculator.CostCalculator(manager, inputs_of_convs)
+        ops = [op("conv1/Conv2D"), op("conv2/Conv2D"), op("conv2/Relu")]
+        found = self.run_([calculator.get_cost(ops), calculator.get_regularization_term(ops)])
+        self.assertAllClose(found, [ops[0].inputs[0].shape[-1] + 8, gamma("conv1", 12).sum()])
+
+    def test_mistakes(self):
+        regularizer = GammaFlops(self.start("chain"), 0.1)
+        manager = regularizer.op_regularizer_manager
+        with self.assertRaisesRegex(ValueError, "op_regularizer_manager, found GammaFlops"):
+            cost_calculator.CostCalculator(regularizer, resource_function.flop_function)
+        with self.assertRaisesRegex(ValueError, "must be a function"):
+            cost_calculator.CostCalculator(manager, "flops")
+        with self.assertRaisesRegex(ValueError, "None for the Conv2D op 'conv1/Conv2D'"):
+            cost_calculator.CostCalculator(manager, lambda *_: None).get_cost()
+        with self.assertRaisesRegex(ValueError, "Did you mean 'V100'"):
+            resource_function.latency_function_factory("V10", 1)
+
+
 def gated_net(is_training=True, **options):
     gate = activation_gating.gated_relu_activation(is_training=is_training, **options)
     x = slim.conv2d(tf.ones([1, 2, 2, 3]), 4, 1, activation_fn=gate, scope="conv")
@@ -163,6 +260,19 @@ class GatingTest(GraphTestCase):
         )
         tensors = regularizer.get_cost(), regularizer.get_regularization_term()
         self.assertAllClose(self.session_with_logits().run(tensors), [40 * 3, 40 * 2])
+
+    def test_subclass_with_its_own_calculator(self):
+        class Channels(logistic_sigmoid_regularizer.LogisticSigmoidRegularizer):
+            def get_calculator(self):
+                function = resource_function.activation_count_function
+                return cost_calculator.CostCalculator(self.op_regularizer_manager, function)
+
+        self.enter_context(v1_graph())
+        arguments = [gated_net().op], False, 0.25, False
+        own = Channels(*arguments)
+        stock = flop_regularizer.LogisticSigmoidFlopsRegularizer(*arguments).get_calculator()
+        tensors = own.get_cost(), own.get_regularization_term(), stock.get_cost()
+        self.assertAllClose(self.session_with_logits().run(tensors), [3 + 2, 2, 40 * 3])
 
     def test_term_on_the_mask_that_the_model_drew(self):
         self.enter_context(v1_graph())

@@ -219,6 +219,17 @@ class ConfigurableOpsTest(parameterized.TestCase, tf.test.TestCase):
         with self.assertRaisesRegex(ValueError, "whole number"):
             configurable_ops.decorator_from_parameterization_file(file.full_path)
 
+    @parameterized.parameters(
+        (lambda inputs, depth, **kwargs: depth,),
+        (lambda *args, **kwargs: args[1],),
+        (lambda inputs, *, num_outputs, scope: num_outputs,),
+        (lambda inputs, **kwargs: kwargs["num_outputs"],),
+    )
+    def test_users_function_gets_the_width_as_it_takes_it(self, conv):
+        ops = configurable_ops.ConfigurableOps({"c/Conv2D": 3}, function_dict={"conv2d": conv})
+        self.assertEqual(ops.conv2d(self.x, num_outputs=9, scope="c"), 3)
+        self.assertEqual(ops.conv2d(inputs=self.x, num_outputs=9, scope="c"), 3)
+
     def test_hijacked_module_keeps_its_arg_scopes(self):
         module = types.SimpleNamespace(conv2d=slim.conv2d)
         ops = configurable_ops.ConfigurableOps({"a/Conv2D": 3})
@@ -248,6 +259,14 @@ class ConfigurableLayersTest(tf.test.TestCase):
         self.assertEqual(built, {name[2:]: width for name, width in widths.items()})
         configurable_ops.recover_module_functions(originals, module)
         self.assertIs(module.Dense, tf.keras.layers.Dense)
+
+    def test_two_widths_for_one_layer(self):
+        widths = {"c/Conv2D": 1, "c/ConfigurableConv2D": 2}
+        layer = configurable_ops.ConfigurableConv2D(
+            parameterization=widths, filters=9, kernel_size=3, name="c"
+        )
+        with self.assertRaisesRegex(KeyError, "several widths"):
+            layer(tf.zeros([1, 8, 8, 3]))
 
     def test_strict_layer_in_a_name_scope(self):
         def build(name):

@@ -10,7 +10,8 @@ from morphtools import tpu_util
 from morphtools._util import tf_internals, variable_handles
 from morphtools.channels.channel_map import Axis
 from morphtools.frontend.tensor_adapter import TensorGraph
-from morphtools.graph.flat import weight_behind
+from morphtools.graph.flat import Value, weight_behind
+from morphtools.graph.open_sizes import OpenSizes
 from morphtools.regularizer.dense_scores import ScorePlan, Snapshot
 from morphtools.selection.analysis import Analysis
 from morphtools.selection.weight_ranking import WeightRanking
@@ -33,10 +34,16 @@ class Vectors(OpRegularizer):
 
 
 class OpRegularizerManager:
-    """Gives the scores of any op. Get one from a regularizer's `op_regularizer_manager`."""
+    """Gives the scores of any op. Get one from a regularizer's `op_regularizer_manager`.
 
-    def __init__(self, analysis: Analysis[TensorGraph, WeightRanking]) -> None:
-        self.analysis = analysis
+    Attributes:
+        open_sizes: Those that the analysis took at a stand-in, if the cost depends on any.
+    """
+
+    def __init__(
+        self, analysis: Analysis[TensorGraph, WeightRanking], open_sizes: OpenSizes | None = None
+    ) -> None:
+        self.analysis, self.open_sizes = analysis, open_sizes
         self.plan = ScorePlan(analysis)
         self._snapshots: dict[tuple[object, ...], Snapshot] = {}
         self._vectors: dict[tuple[Snapshot, Axis], Vectors] = {}
@@ -51,8 +58,13 @@ class OpRegularizerManager:
         value = self.analysis.graph.ops.get(op)
         if value is None or not value.node.is_activation:
             return None
-        axes = self.analysis.channels.values.get(value, {}).values()
-        axis = next((each for each in axes if each.groups & self._prunable), None)
+        return self.vectors_of(value)
+
+    def vectors_of(self, value: Value, along: int | None = None) -> OpRegularizer | None:
+        """Returns the scores along one axis of a value, or along the first that can be pruned."""
+        axes, rank = self.analysis.channels.values.get(value, {}), len(value.shape or ())
+        wanted = [axis for index, axis in axes.items() if along in (None, index, index - rank)]
+        axis = next((each for each in wanted if each.groups & self._prunable), None)
         if axis is None:
             return None
         with self.building("morphtools_vectors"):

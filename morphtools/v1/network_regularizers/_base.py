@@ -10,24 +10,43 @@ from typing import Any
 import tensorflow as tf
 
 from morphtools import tpu_util
-from morphtools.costs.bilinear import BilinearCost
+from morphtools.costs import roofline
+from morphtools.costs.bilinear import BilinearCost, Charge, fed_form, fed_repeats
+from morphtools.costs.cost import DenseForm
 from morphtools.costs.network import Network
 from morphtools.costs.parameters import KERNEL_PARAMETERS
 from morphtools.costs.registry import COSTS
 from morphtools.errors import MorphtoolsError
 from morphtools.frontend import dispatch, tensor_adapter
 from morphtools.graph.flat import Pin, Value, weight_behind
+from morphtools.graph.open_sizes import OpenSizes
 from morphtools.options import Options
-from morphtools.regularizer.dense_term import dense_form
+from morphtools.regularizer.dense_term import dense_form, fixed_counts
 from morphtools.selection import scores
 from morphtools.selection.analysis import by_weights
 from morphtools.v1.framework.generic_regularizers import NetworkRegularizer, OpRegularizer
 from morphtools.v1.framework.op_regularizer_manager import OpRegularizerManager, Vectors
+from morphtools.v1.network_regularizers import _kernels, resource_function
+from morphtools.v1.network_regularizers.cost_calculator import CostCalculator
 
 Ops = Sequence[tf.Operation]
 Decorator = Callable[..., OpRegularizer]
 
 _COSTS = COSTS | {"params": KERNEL_PARAMETERS}
+
+
+def _fed_flops(network: Network, options: Options, sizes: OpenSizes) -> list[Charge]:
+    return [
+        Charge(p.node, p.inputs, p.outputs, ((2 * fed_repeats(p, sizes), 0, 0, 0),))
+        for p in network.products
+    ]
+
+
+# The costs that depend on the size of the input.
+_FED_CHARGES: dict[str, Callable[[Network, Options, OpenSizes], list[Charge]]] = {
+    "flops": _fed_flops,
+    "latency": roofline.charges,
+}
 
 
 class _Regularizer(NetworkRegularizer):
@@ -58,16 +77,18 @@ class _Regularizer(NetworkRegularizer):
             adjust = None if regularizer_decorator is None else decorate
             return dataclasses.replace(find_scoring(*arguments), adjust=adjust)
 
-        graph = _marked(
-            flat_graph(output_boundary, input_boundary), force_group, regularizer_blacklist
-        )
+        outputs = dispatch.output_tensors(output_boundary)
+        graph = _kernels.as_weights(_flatten(outputs, input_boundary))
+        sizes = tensor_adapter.assume_sizes(graph, outputs[0])
+        graph = _marked(graph, force_group, regularizer_blacklist)
         kind = scores.ScoreKind(find, threshold)
         analysis = by_weights(
             graph, kind, _COSTS[self._cost], threshold, self._options, may_be_empty=True
         )
         if not analysis.prunable:
             warnings.warn(f"{analysis.why_nothing_is_prunable()}\nThe term is 0.", stacklevel=3)
-        self._manager = OpRegularizerManager(analysis)
+        is_fed = bool(sizes.values) and self._cost in _FED_CHARGES
+        self._manager = OpRegularizerManager(analysis, sizes if is_fed else None)
 
     @property
     def op_regularizer_manager(self) -> OpRegularizerManager:
@@ -89,6 +110,8 @@ class _Regularizer(NetworkRegularizer):
             form = self._form(ops)
             if form is not None:
                 return form.cost(self._manager.snapshot().alive_counts)
+            if (form := self._fed_form(ops)) is not None:
+                return form.cost(tf.zeros([0]))
             sizes = self._manager.analysis.channels.sizes
             return tf.constant(self._cost_of(ops)(sizes), tf.float32)
 
@@ -104,10 +127,22 @@ class _Regularizer(NetworkRegularizer):
         """Returns the dense form of the cost of `ops`, or None where that cost is a constant."""
         if not self._manager.analysis.prunable:
             return None
+        if self._manager.open_sizes is not None:
+            return self._fed_form(ops)
         if not ops:
             return self._whole_form
         cost = self._cost_of(ops)
         return dense_form(cost, self._manager.plan) if cost.nodes else None
+
+    def _fed_form(self, ops: Ops | None) -> DenseForm | None:
+        """Returns the same at the sizes that are fed, or None where nothing depends on them."""
+        manager, wanted = self._manager, set(ops or ())
+        if manager.open_sizes is None:
+            return None
+        network, plan = manager.analysis.network, manager.plan
+        charges = _FED_CHARGES[self._cost](network, self._options, manager.open_sizes)
+        charges = [each for each in charges if not wanted or each.node.op in wanted]
+        return fed_form(charges, plan.order, fixed_counts(plan)) if charges else None
 
     @functools.cached_property
     def _whole_form(self) -> Any:
@@ -187,8 +222,11 @@ class LogisticSigmoidRegularizer(_Regularizer):
         alive_threshold: A channel is alive from this value up.
         mask_as_alive_vector: Whether that value is the drawn mask, or else its probability.
 
-    The other arguments are those of `GammaRegularizer`.
+    The other arguments are those of `GammaRegularizer`. For a cost of your own, subclass this and
+    override `get_calculator`.
     """
+
+    _cost = "flops"
 
     def __init__(
         self,
@@ -231,17 +269,46 @@ class LogisticSigmoidRegularizer(_Regularizer):
             regularizer_blacklist,
         )
 
+    def get_calculator(self) -> CostCalculator:
+        """Returns what prices the model op by op."""
+        if self._cost == "latency":
+            hardware, batch_size = self._options.hardware, self._options.inference_batch
+            function = resource_function.latency_function_factory(hardware, batch_size)
+        elif self._cost == "params":
+            function = resource_function.model_size_function
+        else:
+            function = resource_function.flop_function
+        return CostCalculator(self._manager, function)
 
-def flat_graph(
-    output_boundary: Ops, input_boundary: Ops | None = None
-) -> tensor_adapter.TensorGraph:
-    """Returns the flat graph between two boundaries, with the output's channels left free."""
+    @tf.autograph.experimental.do_not_convert
+    def get_regularization_term(self, ops: Ops | None = None) -> tf.Tensor:
+        return (self._own_calculator or super()).get_regularization_term(ops)
+
+    @tf.autograph.experimental.do_not_convert
+    def get_cost(self, ops: Ops | None = None) -> tf.Tensor:
+        return (self._own_calculator or super()).get_cost(ops)
+
+    @functools.cached_property
+    def _own_calculator(self) -> CostCalculator | None:
+        # The stock costs have a dense form, which takes far fewer ops.
+        is_stock = type(self).get_calculator is LogisticSigmoidRegularizer.get_calculator
+        return None if is_stock else self.get_calculator()
+
+
+def flat_graph(output_boundary: Ops) -> tensor_adapter.TensorGraph:
+    """Returns the flat graph up to a boundary, with the output's channels left free."""
+    outputs = dispatch.output_tensors(output_boundary)
+    graph = _flatten(outputs, None)
+    tensor_adapter.assume_sizes(graph, outputs[0])
+    return graph
+
+
+def _flatten(outputs: list[tf.Tensor], input_boundary: Ops | None) -> tensor_adapter.TensorGraph:
     inputs = [
         tensor
         for end in input_boundary or ()
         for tensor in (end.outputs if isinstance(end, tf.Operation) else [end])
     ]
-    outputs = dispatch.output_tensors(output_boundary)
     return tensor_adapter.from_tensors(outputs, inputs, keep_outputs=False)
 
 

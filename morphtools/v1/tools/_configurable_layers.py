@@ -53,16 +53,23 @@ class _Configurable:
         self._choose = choose
 
     def __call__(self, inputs: Any, *args: Any, **kwargs: Any) -> Any:
+        width = getattr(self, self._width_attribute)
         if not self.built:
-            prefix = "/".join(filter(None, [tf.get_current_name_scope(), self.name]))
+            prefix = self._next_scope(takes_it=False)
             names = [f"{prefix}/{suffix}" for suffix in self._op_suffixes] + [prefix]
-            width = self._choose(names, getattr(self, self._width_attribute))
-            if not width:
-                return VANISHED
-            setattr(self, self._width_attribute, width)
-        if is_vanished(inputs):
+            width = self._choose(names, width)
+        if not width or is_vanished(inputs):
+            # So that later layers of this name keep the scopes that they had in the wide model.
+            self._next_scope(takes_it=True)
             return VANISHED
+        setattr(self, self._width_attribute, width)
         return super().__call__(inputs, *args, **kwargs)  # type: ignore[misc]
+
+    def _next_scope(self, takes_it: bool) -> str:
+        """Returns the name scope of the next call. A v1 graph numbers those of one name."""
+        if tf.compat.v1.executing_eagerly_outside_functions():
+            return "/".join(filter(None, [tf.get_current_name_scope(), self.name]))
+        return str(tf.compat.v1.get_default_graph().unique_name(self.name, takes_it))
 
 
 class ConfigurableConv2D(_Configurable, tf.keras.layers.Conv2D):

@@ -35,9 +35,11 @@ def width_for(
     names: list[str], default: int, parameterization: Mapping[str, int], rule: FallbackRule
 ) -> tuple[str, int]:
     """Returns the first of an op's possible names that has a width, with that width."""
-    for name in names:
-        if name in parameterization:
-            return name, parameterization[name]
+    found = {name: parameterization[name] for name in names if name in parameterization}
+    if len(set(found.values())) > 1:
+        raise KeyError(f"One layer is given several widths: {found}. Keep one of these keys.")
+    if found:
+        return next(iter(found.items()))
     if rule is FallbackRule.strict:
         raise KeyError(f"No width for {names[0]!r}. {suggestion(names[0], parameterization)}")
     return names[0], 0 if rule is FallbackRule.zero else default

@@ -199,9 +199,10 @@ class ConfigurableOps:
             # Named here, so that layers after one that vanished keep the names of the wide model.
             argument = "scope" if "scope" in inspect.signature(function).parameters else "name"
             kwargs[argument] = scope.rpartition("/")[2]
-        if key:
+        if key and (len(args) > 1 or _needs_keyword(function, key)):
             return function(*args, **kwargs | {key: width})
-        return function(args[0], width, *args[2:], **kwargs)
+        rest = {name: value for name, value in kwargs.items() if name not in (key, "inputs")}
+        return function(_inputs(args, kwargs), width, *args[2:], **rest)
 
     def _scope(self, function: Callable[..., Any], kwargs: dict[str, Any]) -> tuple[str, bool]:
         """Returns the name scope that a layer's ops will have, and whether it is a default one."""
@@ -224,6 +225,16 @@ class ConfigurableOps:
 
 def _inputs(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     return args[0] if args else kwargs["inputs"]
+
+
+def _needs_keyword(function: Callable[..., Any], key: str) -> bool:
+    """Returns whether the width goes by this name. Otherwise it is the second argument."""
+    signature = inspect.signature(function)
+    try:
+        signature.bind_partial("inputs", "width")
+    except TypeError:
+        return True
+    return key in signature.parameters
 
 
 def decorator_from_parameterization_file(

@@ -20,6 +20,11 @@ def expand_structure(
         structure: A `Structure`, a dict of alive counts, or the path of a file of either.
         budget: Up to 1 a share of the unpruned model's cost, above 1 an absolute cost.
     """
+    if op_regularizer_manager.open_sizes is not None and budget > 1:
+        raise MorphtoolsError(
+            f"A budget of {budget:g} is absolute, but this model's cost depends on the size that "
+            "is fed. Give a share up to 1, or build the model at a fixed size."
+        )
     analysis = op_regularizer_manager.analysis
     layers = _layers.layers_by_name(analysis.products)
     structure = _layers.read_widths(structure)
