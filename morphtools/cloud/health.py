@@ -4,6 +4,7 @@ import dataclasses
 import datetime
 import os
 import time
+from collections.abc import Callable
 from typing import Any
 
 from morphtools.errors import MorphtoolsError, check_amount
@@ -15,12 +16,28 @@ _SCOPE = "https://www.googleapis.com/auth/cloud-platform"
 _REQUEST_SECONDS, _FIRST_PAUSE, _LONGEST_PAUSE = 30.0, 1.0, 30.0
 # A TPU lists its symptoms for long after they have passed.
 _RECENT = datetime.timedelta(minutes=10)
-_STOPPED = ("DELETING", "HIDDEN", "HIDING", "STOPPED", "STOPPING", "TERMINATED")
+_ENDED_REQUESTS = ("FAILED", "SUSPENDED", "SUSPENDING")
+_STOPPED = ("DELETING", "HIDDEN", "HIDING", "STOPPED", "STOPPING", "TERMINATED", *_ENDED_REQUESTS)
+_GONE = ("preempted", "stopped")
+# Symptoms of the TPU itself. The others are of the last job, and need not hold up the next.
+_BLOCKING = frozenset({"MESH_BUILD_FAIL", "PROJECT_ABUSE"})
+# By state or symptom. The first that applies is given, or else the advice for the condition.
+_CAUSES = {
+    "PROJECT_ABUSE": "Google has flagged the project for abuse. Ask its support.",
+    "UNKNOWN": "A repair has failed. Delete it, and create it again.",
+    **dict.fromkeys(_ENDED_REQUESTS, "Its queued resource has ended. Delete that, and ask again."),
+    "WAITING_FOR_RESOURCES": "Its queued resource is waiting for capacity.",
+    "MESH_BUILD_FAIL": "Its chips cannot find their neighbours. Restart it, or create it again.",
+    "HBM_OUT_OF_MEMORY": "Lower the batch size. `morphtools tpu compile` says what fits in HBM.",
+    "OUT_OF_MEMORY": "The runtime ran out of host memory. Cache, shuffle and prefetch less data.",
+    "LOW_MEMORY": "The VM is low on memory. Cache, shuffle and prefetch less data.",
+    "EXECUTE_TIMED_OUT": "A program timed out on it. Restart it if that happens again.",
+}
 _ADVICE = {
     "healthy": "",
     "preempted": "Create it again, and run the same command: it resumes from its last checkpoint.",
     "stopped": "Start it with `gcloud compute tpus tpu-vm start`, or create it again.",
-    "out_of_memory": "Lower the batch size. `morphtools tpu compile` says what fits in HBM.",
+    "out_of_memory": "Use less memory.",
     "starting": "Wait for it.",
     "unhealthy": "Wait for it, or restart it.",
 }
@@ -32,7 +49,7 @@ class Status:
 
     Attributes:
         condition: "healthy", "starting", "unhealthy", "preempted", "stopped" or "out_of_memory".
-        state: As the API gives it, like `health`.
+        state: As the API gives it, like `health`. Until there is a node, its queued resource's.
         symptoms: The types of those of the last ten minutes.
     """
 
@@ -45,7 +62,8 @@ class Status:
     @property
     def is_ready(self) -> bool:
         """Whether a job can start on it, whatever happened to the last one."""
-        return self.state == "READY" and self.health in ("HEALTHY", "HEALTH_UNSPECIFIED")
+        is_up = self.state == "READY" and self.health in ("HEALTHY", "HEALTH_UNSPECIFIED")
+        return is_up and _BLOCKING.isdisjoint(self.symptoms)
 
     def to_dict(self) -> dict[str, Any]:
         """Returns what `morphtools tpu status --json` prints."""
@@ -54,7 +72,10 @@ class Status:
     def __str__(self) -> str:
         details = ", ".join([self.state, self.health, *self.symptoms])
         condition = self.condition.replace("_", " ")
-        return f"TPU {self.tpu!r} is {condition} ({details}). {_ADVICE[self.condition]}".strip()
+        # What a stopped TPU last suffered from no longer matters.
+        signs = [self.state, *(() if self.condition in _GONE else self.symptoms)]
+        advice = next((_CAUSES[key] for key in _CAUSES if key in signs), _ADVICE[self.condition])
+        return f"TPU {self.tpu!r} is {condition} ({details}). {advice}".strip()
 
 
 class _Passing(MorphtoolsError):
@@ -104,32 +125,43 @@ class Node:
 
     def status(self, seconds: float = _REQUEST_SECONDS) -> Status:
         """Asks once. `seconds` bounds the wait for each reply."""
-        try:
-            client = self._client_class(**self.arguments(seconds))
-            state, health, symptoms = client.state(), client.health(), client.symptoms()
-        except Exception as error:  # The client wraps every failure in a ValueError.
-            raise self._explain(error) from error
-        now = datetime.datetime.now(datetime.timezone.utc)
-        recent = tuple(
-            each["symptomType"] for each in symptoms or () if now - _time(each) < _RECENT
-        )
-        found = Status(
-            self._name, "", state or "STATE_UNSPECIFIED", health or "HEALTH_UNSPECIFIED", recent
-        )
-        return dataclasses.replace(found, condition=_condition(found))
+        return self._look(seconds)[0]
 
-    def wait(self, timeout: float) -> Status:
-        """Asks until the TPU is ready, with growing pauses, for at most `timeout` seconds."""
+    def _look(self, seconds: float) -> tuple[Status, str | None]:
+        """Returns the status and the runtime, both from one reply."""
+        try:
+            arguments = self.arguments(seconds)
+            # The client fills in the zone and project, but reads neither runtime nor queue in v2.
+            name = self._client_class(**arguments)._full_name()
+            node = _node_or_request(arguments["service"].projects().locations(), name)
+        except Exception as error:  # The libraries' failures share no base class.
+            raise self._explain(error) from error
+        now, symptoms = datetime.datetime.now(datetime.timezone.utc), node.get("symptoms") or ()
+        recent = tuple(each["symptomType"] for each in symptoms if now - _time(each) < _RECENT)
+        state, health = (
+            node.get(key) or f"{key.upper()}_UNSPECIFIED" for key in ("state", "health")
+        )
+        found = Status(self._name, "", state, health, recent)
+        return dataclasses.replace(found, condition=_condition(found)), node.get("runtimeVersion")
+
+    def wait(self, timeout: float, check_runtime: Callable[[str], None] | None = None) -> Status:
+        """Asks until the TPU is ready, with growing pauses, for at most `timeout` seconds.
+
+        `check_runtime` is given the node's runtime as soon as the API names one.
+        """
         check_amount("timeout", timeout)
         deadline, pause = time.monotonic() + timeout, _FIRST_PAUSE
         while True:
-            # One look takes up to five requests: a token, the API's description, three properties.
-            seconds = min(max((deadline - time.monotonic()) / 5, 0.5), _REQUEST_SECONDS)
+            # One look takes about four requests: a token, the API's description, node and queue.
+            seconds = min(max((deadline - time.monotonic()) / 4, 0.5), _REQUEST_SECONDS)
             try:
-                found = self.status(seconds)
+                found, runtime = self._look(seconds)
+                if runtime and check_runtime:
+                    check_runtime(runtime)
                 if found.is_ready:
                     return found
-                if found.condition in ("preempted", "stopped"):
+                is_lost = found.state == "UNKNOWN" or "PROJECT_ABUSE" in found.symptoms
+                if is_lost or found.condition in _GONE:
                     raise MorphtoolsError(str(found))
                 last = str(found)
             except _Passing as error:
@@ -175,6 +207,38 @@ def status(
     return Node(tpu, zone, project, credentials, discovery_url).status()
 
 
+def _node_or_request(locations: Any, name: str) -> dict[str, Any]:
+    """Returns a node, or else what its queued resource asks for, in the state of that request."""
+    from googleapiclient import errors
+
+    try:
+        return locations.nodes().get(name=name).execute()
+    except errors.HttpError as error:
+        if error.resp.status != 404 or not hasattr(locations, "queuedResources"):
+            raise
+        missing = error
+    parent, _, node_id = name.rpartition("/nodes/")
+    queue, found = locations.queuedResources(), []
+    request = queue.list(parent=parent)
+    while request is not None:
+        try:
+            page = request.execute()
+        except errors.HttpError as error:
+            # Credentials that may not list the queue still tell that there is no such node.
+            raise (missing if error.resp.status == 403 else error) from None
+        found += [
+            spec.get("node", {}) | {"state": each.get("state", {}).get("state")}
+            for each in page.get("queuedResources", ())
+            for spec in each.get("tpu", {}).get("nodeSpec", ())
+            if spec.get("nodeId") == node_id
+        ]
+        request = queue.list_next(request, page)
+    if not found:
+        raise missing
+    # A request that has ended stays listed beside the one that replaces it.
+    return min(found, key=lambda each: each["state"] in _STOPPED)
+
+
 def _credentials(given: Any) -> Any:
     from oauth2client import client as oauth
     from oauth2client.service_account import ServiceAccountCredentials
@@ -209,6 +273,6 @@ def _condition(found: Status) -> str:
         return "stopped"
     if any("OUT_OF_MEMORY" in each for each in found.symptoms):
         return "out_of_memory"
-    if found.is_ready:
+    if found.is_ready and _CAUSES.keys().isdisjoint(found.symptoms):
         return "healthy"
-    return "unhealthy" if found.state in ("READY", "REPAIRING") else "starting"
+    return "unhealthy" if found.state in ("READY", "REPAIRING", "UNKNOWN") else "starting"

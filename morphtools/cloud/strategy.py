@@ -1,16 +1,19 @@
 """Makes the distribution strategy for a TPU, for several workers, or for local devices."""
 
+import functools
 import importlib.metadata
 import importlib.util
 import json
 import os
+import time
 from collections.abc import Sequence
 from typing import Any
 
 import tensorflow as tf
 
+from morphtools.cloud import workers
 from morphtools.cloud.health import Node
-from morphtools.errors import MorphtoolsError, cause_of
+from morphtools.errors import MorphtoolsError, cause_of, check_amount
 
 _INSTALL = (
     "pip uninstall -y tensorflow && "
@@ -34,12 +37,13 @@ def connect(
     otherwise over the GPUs, or the default strategy. What is asked for is never replaced by a CPU.
 
     Args:
-        tpu: "local" on a TPU VM, or the name or the grpc:// address of a TPU or a pod.
+        tpu: "local" on a TPU VM, or the name of a TPU or a pod, or the grpc:// addresses of its
+            workers, joined by commas.
         devices: Local devices, such as ["GPU:0", "GPU:1"], or a type for all of it, such as "GPU".
         zone: Of a named TPU, like `project`. By default those of this Compute Engine machine.
         credentials: Of oauth2client. By default the application's default ones.
         discovery_url: Where the Cloud TPU API describes itself, if not at Google's address.
-        timeout: The seconds to wait for a named TPU to be ready.
+        timeout: The seconds to wait for a named TPU to be ready, and for its workers to answer.
 
     Raises:
         MorphtoolsError: Names what is missing, and the remedy.
@@ -57,20 +61,27 @@ def connect(
     resolver_class = tf.distribute.cluster_resolver.TPUClusterResolver
     if tpu.lower() == "local":
         _check_local_install()
-        return _start(resolver_class("local"), is_remote=False)
+        return _start(resolver_class("local"))
+    check_amount("timeout", timeout)
+    deadline = time.monotonic() + timeout
     if tpu.startswith("grpc://"):
-        return _start(resolver_class(tpu), is_remote=True)
+        return _start(resolver_class(tpu), deadline)
     node = Node(tpu, zone, project, credentials, discovery_url)
-    node.wait(timeout)
-    return _start(resolver_class(**node.arguments()), is_remote=True)
+    node.wait(timeout, functools.partial(workers.check_runtime, tpu))
+    return _start(resolver_class(**node.arguments()), deadline)
 
 
-def _start(resolver: Any, is_remote: bool) -> tf.distribute.Strategy:
+def _start(resolver: Any, deadline: float | None = None) -> tf.distribute.Strategy:
+    """Starts a TPU. A remote one has a `deadline`, by which its workers must have answered."""
     try:
-        if is_remote:
+        if deadline is not None:
+            addresses = resolver.cluster_spec().job_tasks(resolver.get_job_name())
+            workers.wait_for(addresses, deadline - time.monotonic())
             tf.config.experimental_connect_to_cluster(resolver)
         tf.tpu.experimental.initialize_tpu_system(resolver)
         return tf.distribute.TPUStrategy(resolver)
+    except MorphtoolsError:
+        raise
     except (tf.errors.OpError, RuntimeError, ValueError) as error:
         raise MorphtoolsError(
             f"The TPU could not be started ({cause_of(error)}). Check that no other process holds "

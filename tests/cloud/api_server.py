@@ -6,9 +6,11 @@ import json
 import socket
 import threading
 import time
+import urllib.parse
 from unittest import mock
 
 NODE = "/v2/projects/p/locations/z/nodes/n"
+QUEUE = "/v2/projects/p/locations/z/queuedResources"
 _STATUSES = {
     403: "PERMISSION_DENIED",
     404: "NOT_FOUND",
@@ -27,10 +29,21 @@ def _description(root):
         "parameterOrder": ["name"],
         "response": {"$ref": "Node"},
     }
-    resource = {"methods": {"get": get}}
-    for level in ("nodes", "locations", "projects"):
+    token = {"type": "string", "location": "query"}
+    listing = {
+        "id": "tpu.projects.locations.queuedResources.list",
+        "path": "v2/{+parent}/queuedResources",
+        "httpMethod": "GET",
+        "parameters": {"parent": name, "pageToken": token},
+        "parameterOrder": ["parent"],
+        "response": {"$ref": "Page"},
+    }
+    kinds = {"nodes": {"methods": {"get": get}}, "queuedResources": {"methods": {"list": listing}}}
+    resource = {"resources": kinds}
+    for level in ("locations", "projects"):
         resource = {"resources": {level: resource}}
     schemas = {"Node": {"id": "Node", "type": "object", "properties": {}}}
+    schemas["Page"] = {"id": "Page", "type": "object", "properties": {"nextPageToken": token}}
     return {
         "name": "tpu",
         "version": "v2",
@@ -43,7 +56,8 @@ def _description(root):
 class Api(http.server.ThreadingHTTPServer):
     """Each look at the TPU gets the next reply, and the last one repeats.
 
-    A reply is a node, an HTTP status, or a float of seconds for which to stay silent.
+    A reply is a node, an HTTP status, or a float of seconds for which to stay silent. A list
+    stands for no node, and holds the queued resources, which are sent one to a page.
     """
 
     def __init__(self, replies):
@@ -65,7 +79,13 @@ class _Handler(http.server.BaseHTTPRequestHandler):
             return self._send(200, _description(api.root))
         api.tokens.add(self.headers["Authorization"])
         reply = api.replies[min(len(api.looks), len(api.replies)) - 1]
-        reply = reply if self.path.partition("?")[0] == NODE else 404
+        path, _, query = self.path.partition("?")
+        if path == QUEUE:
+            queue = reply if isinstance(reply, list) else []
+            at = int(dict(urllib.parse.parse_qsl(query)).get("pageToken", 0))
+            more = {"nextPageToken": str(at + 1)} if at + 1 < len(queue) else {}
+            return self._send(200, {"queuedResources": queue[at : at + 1]} | more if queue else {})
+        reply = reply if path == NODE and not isinstance(reply, list) else 404
         if isinstance(reply, float):
             return time.sleep(reply)
         if isinstance(reply, int):

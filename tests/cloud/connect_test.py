@@ -21,7 +21,13 @@ from tests import (
 from tests.cli.running import run
 from tests.cloud import api_server
 
-HEALTHY = {"state": "READY", "health": "HEALTHY"}
+RUNTIME = f"tpu-vm-tf-{tf.__version__}-pod-pjrt"
+HEALTHY = {"state": "READY", "health": "HEALTHY", "runtimeVersion": RUNTIME}
+
+
+def queued(state, node_id="n", runtime=RUNTIME):
+    spec = {"nodeId": node_id, "node": {"runtimeVersion": runtime}}
+    return {"state": {"state": state}, "tpu": {"nodeSpec": [spec]}}
 
 
 def symptom(kind, minutes_ago):
@@ -60,10 +66,34 @@ class NamedTpuTest(parameterized.TestCase, tf.test.TestCase):
         ({"state": "CREATING"}, "starting"),
         ({"state": "PREEMPTED"}, "preempted"),
         ({"state": "STOPPED"}, "stopped"),
+        ({"state": "UNKNOWN"}, "unhealthy"),
+        ([queued("ACTIVE", "other"), queued("FAILED"), queued("ACCEPTED")], "starting"),
+        ([queued("SUSPENDED")], "stopped"),
     )
     def test_status(self, node, condition):
         with api_server.serving(node) as api:
             self.assertEqual(mt.cloud.status("n", **place(api)).condition, condition)
+
+    @parameterized.parameters(
+        ("MESH_BUILD_FAIL", "is unhealthy.*neighbours", False),
+        ("PROJECT_ABUSE", "is unhealthy.*abuse", False),
+        ("EXECUTE_TIMED_OUT", "is unhealthy.*timed out", True),
+        ("LOW_MEMORY", "is unhealthy.*VM is low", True),
+        ("OUT_OF_MEMORY", "is out of memory.*host memory", True),
+        ("HBM_OUT_OF_MEMORY", "is out of memory.*fits in HBM", True),
+    )
+    def test_each_symptom_has_its_own_advice(self, kind, message, is_ready):
+        with api_server.serving(HEALTHY | symptom(kind, 1)) as api:
+            found = mt.cloud.status("n", **place(api))
+        self.assertRegex(str(found), message)
+        self.assertEqual(found.is_ready, is_ready)
+
+    def test_waits_for_a_queued_resource(self):
+        states = "CREATING", "ACCEPTED", "WAITING_FOR_RESOURCES", "PROVISIONING"
+        replies = [[queued(state)] for state in states]
+        with api_server.serving(*replies, HEALTHY) as api, mock.patch("time.sleep") as sleep:
+            self.assertIs(mt.cloud.connect("n", **place(api)), self.start.return_value)
+        self.assertEqual(sleep.call_count, len(states))
 
     def test_waits_through_errors_with_growing_pauses(self):
         replies = {"state": "CREATING"}, 503, 429, {"state": "READY", "health": "TIMEOUT"}, HEALTHY
@@ -79,11 +109,22 @@ class NamedTpuTest(parameterized.TestCase, tf.test.TestCase):
         ({"state": "PREEMPTED"}, "is preempted.*resumes from its last checkpoint"),
         ({"state": "STOPPED"}, "is stopped.*tpu-vm start"),
         (404, "knows no TPU 'n' in the zone z"),
+        ([queued("ACCEPTED", "other")], "knows no TPU 'n' in the zone z"),
+        ([queued("FAILED")], "queued resource has ended"),
+        ({"state": "UNKNOWN"}, "repair has failed"),
+        (HEALTHY | symptom("PROJECT_ABUSE", 1), "abuse"),
+        (
+            {"state": "CREATING", "runtimeVersion": "tpu-vm-tf-2.18.0-pod-pjrt"},
+            f"whose TensorFlow is 2.18. This is TensorFlow {tf.__version__}.*grpc://",
+        ),
+        (HEALTHY | {"runtimeVersion": "tpu-ubuntu2204-base"}, "not one of TensorFlow's"),
+        (HEALTHY | {"runtimeVersion": RUNTIME.replace("-pod", "")}, "not for a pod"),
+        ([queued("ACCEPTED", runtime="v2-alpha-tpuv5")], "runtime v2-alpha-tpuv5"),
         (403, "credentials may not read"),
     )
     def test_gives_up_at_once_where_waiting_cannot_help(self, reply, message):
         with api_server.serving(reply) as api, self.assertRaisesRegex(mt.MorphtoolsError, message):
-            mt.cloud.connect("n", **place(api))
+            mt.cloud.connect("n", timeout=5, **place(api))
         self.assertLen(api.looks, 1)
         self.start.assert_not_called()
 
