@@ -3,8 +3,8 @@
 libtpu reads its settings from the environment, can abort, and may already be loaded in another
 version. Every private JAX name that morphtools relies on is here.
 
-Each line of standard input is a JSON request, with a `topology` and a StableHLO `module`. Each is
-answered by a line on standard output.
+Each line of standard input is a JSON request, with a `topology`, a `chip_config` and a StableHLO
+`module`. Each is answered by a line on standard output.
 """
 
 import functools
@@ -15,19 +15,22 @@ from typing import Any
 
 
 @functools.cache
-def _device(topology: str) -> Any:
+def _device(topology: str, chip_config: str) -> Any:
     from jax.experimental import topologies
 
-    return topologies.get_topology_desc(platform="tpu", topology_name=topology).devices[0]
+    options = {"chip_config_name": chip_config} if chip_config else {}
+    return topologies.get_topology_desc(platform="tpu", topology_name=topology, **options).devices[
+        0
+    ]
 
 
-def _compile(topology: str, module: str) -> dict[str, Any]:
+def _compile(topology: str, chip_config: str, module: str) -> dict[str, Any]:
     import jax
     from jax._src.interpreters import mlir
     from jax._src.lib import xla_client
     from jax._src.lib.mlir import ir
 
-    device = _device(topology)
+    device = _device(topology, chip_config)
     with mlir.make_ir_context():
         try:
             executable = device.client.compile(

@@ -119,7 +119,8 @@ def _compile(ask: Callable[..., Any], chip: str, function: Any, arguments: Any) 
         return Compiled(chip, False, error=first_line(error))
     # TensorFlow leaves in an op that JAX's StableHLO lacks.
     module = module.replace("mhlo.copy ", "stablehlo.convert ")
-    answer = ask({"topology": CHIPS[chip].topology, "module": module})
+    target = CHIPS[chip]
+    answer = ask({"topology": target.topology, "chip_config": target.chip_config, "module": module})
     if "error" in answer:
         is_too_large = "RESOURCE_EXHAUSTED" in answer["error"]
         fits = False if is_too_large else None

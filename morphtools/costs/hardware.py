@@ -12,13 +12,15 @@ class Hardware(NamedTuple):
         compute: In GFLOP/s.
         bandwidth: Of the memory, in GB/s.
         topology: For a TPU, what the compiler calls a small slice of such chips.
-        hbm_gib: For a TPU, the memory of one device. Up to v4 that is one of a chip's two cores.
+        hbm_gib: For a TPU, the memory of one device. Up to v3 that is one of a chip's two cores.
+        chip_config: What makes the compiler treat a chip's cores as one device (megacore).
     """
 
     compute: float
     bandwidth: float
     topology: str = ""
     hbm_gib: int = 0
+    chip_config: str = ""
 
 
 HARDWARE = {
@@ -34,7 +36,7 @@ HARDWARE = {
     "MEMORY_LATENCY": Hardware(1e20, 1),
     # For one chip in bfloat16, from the Cloud TPU documentation.
     "TPUv3": Hardware(123000, 900, "v3:2x2", 16),
-    "TPUv4": Hardware(275000, 1200, "v4:2x2x1", 16),
+    "TPUv4": Hardware(275000, 1200, "v4:2x2x1", 32, "megacore"),
     "TPUv5e": Hardware(197000, 819, "v5e:2x2", 16),
     "TPUv5p": Hardware(459000, 2765, "v5p:2x2x1", 95),
     "TPUv6e": Hardware(918000, 1638, "v6e:2x2", 32),

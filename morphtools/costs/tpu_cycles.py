@@ -3,6 +3,10 @@
 XLA lays a tensor out in one of two ways: channels padded to 128 and the batch to 8, or the batch
 padded to 128 and channels to 8. It takes the one that pads less, which is not always the faster.
 Each pair of layouts, of an op's input and output, has its own rate of work, fitted to the compiler.
+
+The v4 rates were fitted to programs compiled for one of its two cores, while `tpu compile` targets
+the whole chip, so the two disagree. To refit them, delete benchmarks/data/v4.csv and run
+`make calibrate`.
 """
 
 import functools

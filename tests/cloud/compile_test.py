@@ -1,6 +1,7 @@
 """The real TPU compiler, on a CPU."""
 
 import json
+import sys
 import unittest
 from unittest import mock
 
@@ -11,7 +12,7 @@ from absl.testing import parameterized
 from keras import layers
 
 import morphtools as mt
-from morphtools.cloud import compiler
+from morphtools.cloud import _compiler_process, compiler
 from tests import catalogue, formats
 from tests.cli.running import run
 from tests.training import steps
@@ -65,7 +66,25 @@ class CompileTest(parameterized.TestCase, tf.test.TestCase):
         self.assertIn("PyFunc", compiled.error)
 
 
-class WithoutTheCompilerTest(tf.test.TestCase):
+class WithoutTheCompilerTest(parameterized.TestCase, tf.test.TestCase):
+    @parameterized.parameters(
+        ("v4", "v4:2x2x1", {"chip_config_name": "megacore"}, True), ("v3", "v3:2x2", {}, False)
+    )
+    def test_v4_is_one_device_of_two_cores(self, chip, topology, options, fits_20_gib):
+        jax = mock.MagicMock()
+
+        def ask(request):
+            _compiler_process._device.__wrapped__(request["topology"], request["chip_config"])
+            return {"hlo": "", "bytes": 20 * 2**30}
+
+        function = tf.function(lambda x: x + 1, jit_compile=True)
+        with mock.patch.dict(sys.modules, {"jax": jax, "jax.experimental": jax}):
+            compiled = compiler._compile(ask, chip, function, [tf.ones([2])])
+        jax.topologies.get_topology_desc.assert_called_once_with(
+            platform="tpu", topology_name=topology, **options
+        )
+        self.assertEqual(compiled.fits, fits_20_gib)
+
     def test_names_the_extra_and_the_chips(self):
         model = catalogue.build("chain")
         with mock.patch.object(compiler, "is_installed", lambda: False):
