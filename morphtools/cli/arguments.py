@@ -88,7 +88,7 @@ def parser() -> argparse.ArgumentParser:
     check("--strict", action="store_true", help="exit with 1 on warnings too")
     check("--chip", default="v5e", help="for tpu: what to compile for, or none (default: v5e)")
 
-    about = "Ask after a Cloud TPU, or compile for one."
+    about = "Ask after a Cloud TPU, test one, or compile for one."
     on_tpu = commands.add_parser("tpu", help=about, description=about)
     actions = on_tpu.add_subparsers(required=True, metavar="ACTION", dest="action")
     status = command("status", "Say whether a named TPU is healthy, and if not, why.", actions)
@@ -101,7 +101,14 @@ def parser() -> argparse.ArgumentParser:
     build("--chip", default="v5e", help="v2, v3, v4, v5e, v5p or v6e (default: %(default)s)")
     build("--batch_size", type=int, default=128, metavar="N", help="on one device (default: 128)")
     build("--train", action="store_true", help="compile a training step")
-    for flag in (profile, check, status, build):
+    test = command("selftest", "Shrink, resume and compare a small model on a TPU.", actions)
+    test("name", metavar="NAME", nargs="?", help="a TPU's name or address (default: local)")
+    test("--zone", help="of a named TPU")
+    test("--project", help="of a named TPU")
+    test("--devices", action="extend", nargs="+", metavar="NAME", help="in place of a TPU")
+    test("--timeout", type=float, default=300, metavar="SECONDS", help="to connect (default: 300)")
+    test("--checkpoint_dir", type=path, metavar="FOLDER", help="by default the temporary one")
+    for flag in (profile, check, status, build, test):
         flag("--json", action="store_true", help="print JSON")
 
     for flag in (prune, explain, check):
