@@ -126,8 +126,8 @@ class _Trial:
         finally:
             with contextlib.suppress(tf.errors.OpError):
                 tf.io.gfile.rmtree(self._folder)
-        losses = [each.history[0]["val_loss"] for each in (resumed, self._unbroken)]
-        if not np.isclose(*losses, rtol=_OTHER_DEVICES):
+        found, saved = (each.history[0]["val_loss"] for each in (resumed, self._unbroken))
+        if not np.isclose(found, saved, rtol=_OTHER_DEVICES):
             raise MorphtoolsError(f"The run started anew. Its first part had ended with: {stop}")
         return self._difference(resumed, "the unbroken run's", _SAME_DEVICES)
 

@@ -20,7 +20,7 @@ FUNCTIONS = {
     "Activations": resource_function.activation_count_function,
 }
 # A calculator adds ops for each of a model's, which takes long on the large ones.
-MOST_OPS_FOR_A_CALCULATOR = 300
+MOST_OPS_FOR_A_CALCULATOR = 100
 
 
 class ReferenceTest(parameterized.TestCase, tf.test.TestCase):

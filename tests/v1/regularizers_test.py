@@ -181,7 +181,7 @@ class ComputedKernelTest(parameterized.TestCase, tf.test.TestCase):
             x = tf1.placeholder(tf.float32, [None, 2, 2, 3])
             for name, shape in (("a", [1, 1, 3, 4]), ("b", [1, 1, 4, 2])):
                 x = tf.nn.conv2d(x, quantized(tf1.get_variable(name, shape)), 1, "SAME")
-                first_dead = {"gamma": tf1.constant_initializer(range(shape[-1]))}
+                first_dead = {"gamma": tf1.constant_initializer(np.arange(shape[-1]))}
                 x = quantized(slim.batch_norm(x, scale=True, param_initializers=first_dead))
             cost = GammaFlops([x.op], 0.1).get_cost()
             session.run(tf1.global_variables_initializer())

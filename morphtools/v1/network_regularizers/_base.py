@@ -282,11 +282,13 @@ class LogisticSigmoidRegularizer(_Regularizer):
 
     @tf.autograph.experimental.do_not_convert
     def get_regularization_term(self, ops: Ops | None = None) -> tf.Tensor:
-        return (self._own_calculator or super()).get_regularization_term(ops)
+        own = self._own_calculator
+        return own.get_regularization_term(ops) if own else super().get_regularization_term(ops)
 
     @tf.autograph.experimental.do_not_convert
     def get_cost(self, ops: Ops | None = None) -> tf.Tensor:
-        return (self._own_calculator or super()).get_cost(ops)
+        own = self._own_calculator
+        return own.get_cost(ops) if own else super().get_cost(ops)
 
     @functools.cached_property
     def _own_calculator(self) -> CostCalculator | None:

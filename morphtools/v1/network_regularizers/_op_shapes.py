@@ -1,12 +1,13 @@
 """What can be told of an op's operands from the op alone, with no analysis of the model."""
 
 import math
+from typing import TypeAlias
 
 import tensorflow as tf
 
 from morphtools.graph.flat import PRODUCT_OPS, SHAPE_READERS
 
-Amount = tf.Tensor | float
+Amount: TypeAlias = tf.Tensor | float
 
 _FEEDS = ("Infeed", "IteratorGetNext", "Placeholder", "TPUReplicatedInput")
 
