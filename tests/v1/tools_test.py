@@ -260,6 +260,12 @@ class ConfigurableLayersTest(tf.test.TestCase):
         configurable_ops.recover_module_functions(originals, module)
         self.assertIs(module.Dense, tf.keras.layers.Dense)
 
+    def test_numbered_names_in_a_graph(self):
+        options = {"parameterization": {"c": 2, "c_1": 5}, "filters": 9, "kernel_size": 1}
+        with tf.Graph().as_default():
+            layers = [configurable_ops.ConfigurableConv2D(name=n, **options) for n in ("c", "c_1")]
+            self.assertEqual([each(tf.ones([1, 1, 1, 2])).shape[-1] for each in layers], [2, 5])
+
     def test_two_widths_for_one_layer(self):
         widths = {"c/Conv2D": 1, "c/ConfigurableConv2D": 2}
         layer = configurable_ops.ConfigurableConv2D(

@@ -8,6 +8,7 @@ import functools
 from collections.abc import Mapping
 from typing import Any
 
+import keras
 import tensorflow as tf
 
 from morphtools.errors import MorphtoolsError
@@ -67,7 +68,8 @@ class _Configurable:
 
     def _next_scope(self, takes_it: bool) -> str:
         """Returns the name scope of the next call. A v1 graph numbers those of one name."""
-        if tf.compat.v1.executing_eagerly_outside_functions():
+        # Keras 3 opens several scopes for one call, so their numbers do not count layers.
+        if isinstance(self, keras.Layer) or tf.compat.v1.executing_eagerly_outside_functions():
             return "/".join(filter(None, [tf.get_current_name_scope(), self.name]))
         return str(tf.compat.v1.get_default_graph().unique_name(self.name, takes_it))
 
