@@ -22,6 +22,7 @@ _UNARY += " IsFinite IsInf IsNan Log Log1p LogicalNot OnesLike Reciprocal Sin Ze
 _BROADCASTING = "Add AddN AddV2 Greater GreaterEqual Maximum Minimum Mul Pow RealDiv SelectV2"
 _BROADCASTING += " SquaredDifference Sub ClipByValue DivNoNan Equal Less LessEqual LogicalAnd"
 _BROADCASTING += " LogicalOr MulNoNan NotEqual"
+_BROADCASTING += " FakeQuantWithMinMaxArgs FakeQuantWithMinMaxVars"
 ELEMENTWISE = (*_UNARY.split(), *_BROADCASTING.split())
 
 
