@@ -1,6 +1,7 @@
 """Reads JSON files, and writes files so that a reader sees the old or the new, never a part."""
 
 import contextlib
+import hashlib
 import json
 import os
 import pathlib
@@ -8,7 +9,7 @@ import re
 import sys
 import tempfile
 import uuid
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import IO, Any
 
 from morphtools._util import size_limits
@@ -46,7 +47,7 @@ def join(folder: Location, name: str) -> Location:
 
 def canonical(path: Location) -> str:
     """Returns the same text for all paths to one file."""
-    return str(path) if is_remote(path) else os.path.realpath(path)
+    return str(path).rstrip("/") if is_remote(path) else os.path.realpath(path)
 
 
 def check_writable(folder: Location) -> None:
@@ -60,19 +61,28 @@ def check_writable(folder: Location) -> None:
 
 
 @contextlib.contextmanager
-def replacing(path: Location) -> Iterator[pathlib.Path]:
-    """Yields a local path to write to, which becomes `path` if the block ends without an error."""
+def replacing(path: Location, tag: str | None = None) -> Iterator[pathlib.Path]:
+    """Yields a local path to write to, which becomes `path` if the block ends without an error.
+
+    Args:
+        tag: Makes `draft_of(path, tag)` the part that a killed process may leave.
+    """
     with tempfile.TemporaryDirectory() as folder:
         local = pathlib.Path(folder, os.path.basename(path))
         yield local
-        with _drafting(path) as draft:
+        with _drafting(path, tag) as draft:
             _gfile().copy(local, draft, overwrite=True)
 
 
+def draft_of(path: Location, tag: str) -> str:
+    """Returns the name that a file has until it is whole."""
+    return f"{path}.writing-{tag}"
+
+
 @contextlib.contextmanager
-def _drafting(path: str | os.PathLike[str]) -> Iterator[str]:
+def _drafting(path: str | os.PathLike[str], tag: str | None = None) -> Iterator[str]:
     path = os.path.expanduser(path)
-    draft = f"{path}.writing-{uuid.uuid4().hex}"
+    draft = draft_of(path, tag or uuid.uuid4().hex)
     try:
         with reworded(f"Cannot write {path}"):
             yield draft
@@ -82,11 +92,64 @@ def _drafting(path: str | os.PathLike[str]) -> Iterator[str]:
             _gfile().remove(draft)
 
 
-def remove_drafts(folder: Location, names: Sequence[str]) -> None:
-    """Removes what a process that was killed while it wrote these files has left."""
-    for name in _gfile().listdir(folder):
-        if name.startswith(tuple(f"{each}.writing-" for each in names)):
-            _gfile().remove(join(folder, name))
+def exists(path: Location) -> bool:
+    """Returns whether a name is taken, if only by a link that leads nowhere."""
+    return _gfile().exists(path) if is_remote(path) else os.path.lexists(path)
+
+
+def is_folder(path: Location) -> bool:
+    """Returns whether a path leads to a folder."""
+    return _gfile().isdir(path) if is_remote(path) else os.path.isdir(path)
+
+
+def names_in(folder: Location) -> list[str]:
+    """Returns the names of what a folder holds, and none if there is no such folder."""
+    if not is_folder(folder):
+        return []
+    with reworded(f"Cannot list {folder}"):
+        names = _gfile().listdir(folder) if is_remote(folder) else os.listdir(folder)
+    return sorted(name.rstrip("/") for name in names)
+
+
+def start_of(path: Location, size: int = 4096) -> bytes:
+    """Returns the first bytes of a file, and none if it is no file that can be read."""
+    if not is_remote(path) and not os.path.isfile(path):
+        return b""
+    with contextlib.suppress(OSError, *_op_errors()), open_to_read(path) as file:
+        return file.read(size)
+    return b""
+
+
+def digest(path: Location) -> str:
+    """Returns a fingerprint of a file's content."""
+    hashed = hashlib.sha256()
+    with reworded(f"Cannot read {path}"), open_to_read(path) as file:
+        while block := file.read(2**24):
+            hashed.update(block)
+    return hashed.hexdigest()
+
+
+def remove(path: Location) -> None:
+    """Removes a file, or a folder with all that it holds, if it is there."""
+    with reworded(f"Cannot remove {path}"):
+        if is_folder(path) and not os.path.islink(path):
+            _gfile().rmtree(path)
+        elif exists(path):
+            _gfile().remove(path) if is_remote(path) else os.remove(path)
+
+
+def remove_if_empty(folder: Location) -> None:
+    """Removes a folder that holds nothing."""
+    with contextlib.suppress(OSError, *_op_errors()):
+        if not is_remote(folder):
+            os.rmdir(folder)
+        elif not _gfile().listdir(folder):
+            _gfile().rmtree(folder)
+
+
+def shown(path: Location) -> str:
+    """Returns a path as any terminal can print it, also where its bytes are not UTF-8."""
+    return os.fsencode(path).decode(errors="backslashreplace")
 
 
 def write_text(path: str | os.PathLike[str], text: str) -> None:

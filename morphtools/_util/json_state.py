@@ -1,14 +1,13 @@
 """Plain Python state that goes into a `tf.train.Checkpoint`, and the check of whose state it is."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import tensorflow as tf
 
 from morphtools.errors import MorphtoolsError
 
-VERSION = 1
 _MOST_LINES = 20
 
 
@@ -17,6 +16,8 @@ class JsonState(tf.train.experimental.PythonState):
 
     TensorFlow restores such objects before any variable, so a refusal leaves everything as it was.
     """
+
+    version = 1
 
     def identity(self) -> dict[str, Any]:
         """Returns what must be the same where the state is restored."""
@@ -30,8 +31,13 @@ class JsonState(tf.train.experimental.PythonState):
         """Takes what was saved."""
         raise NotImplementedError
 
+    def optional_keys(self) -> Collection[str]:
+        """Returns the keys of the identity that count only where both sides have a value."""
+        return ()
+
     def serialize(self) -> str:
-        return json.dumps({"version": VERSION, "identity": self.identity(), "state": self.state()})
+        content = {"version": self.version, "identity": self.identity(), "state": self.state()}
+        return json.dumps(content)
 
     def deserialize(self, string_value: str | bytes) -> None:
         if problems := self.differences(string_value):
@@ -41,9 +47,13 @@ class JsonState(tf.train.experimental.PythonState):
     def differences(self, saved: str | bytes) -> list[str]:
         """Lists how the identity in a saved string differs from this one."""
         content = json.loads(saved)
-        if content["version"] > VERSION:
+        if content["version"] > self.version:
             return [f"its format has version {content['version']}. Upgrade morphtools"]
-        return _differences(content["identity"], json.loads(json.dumps(self.identity())))
+        theirs, own = content["identity"], json.loads(json.dumps(self.identity()))
+        for key in self.optional_keys():
+            if theirs.get(key) is None or own.get(key) is None:
+                theirs[key] = own[key] = None
+        return _differences(theirs, own)
 
 
 def _differences(saved: Mapping[str, Any], own: Mapping[str, Any]) -> list[str]:

@@ -49,7 +49,7 @@ def parser() -> argparse.ArgumentParser:
     for key in OVERRIDES:
         shrink(f"--{key}", **_KINDS.get(key, {}), help="in place of the config's own")
     for flag in (demo, shrink):
-        flag("--overwrite", action="store_true", help="replace an earlier run")
+        flag("--overwrite", action="store_true", help="start anew, and replace the outputs")
 
     prune = command("prune", "Remove channels from a saved model, with no training.")
     _model_flags(prune)

@@ -1,34 +1,45 @@
 """Gets the training and validation data that a run config names."""
 
-import zipfile
-import zlib
+import sys
 from typing import Any
 
 import keras
 import numpy as np
 import tensorflow as tf
 
-from morphtools._util import files, size_limits
+from morphtools._util import files, listing
 from morphtools._util.files import Location
-from morphtools.cli import image_folders, user_functions
+from morphtools.cli import image_decoding, image_folders, npz_files, user_functions
 from morphtools.cli.config import Function, RunConfig
-from morphtools.errors import MorphtoolsError, abridge
+from morphtools.errors import MorphtoolsError
 from morphtools.keras_compat.protocols import Model
+from morphtools.training import data as training_data
+from morphtools.training.arrays import Rows
 
 
 def load_data(config: RunConfig, model: Model) -> tuple[Any, Any]:
-    """Returns the training data and the validation data, or None for it, as `shrink` takes them."""
+    """Returns the training data and the validation data, or None for it, as `shrink` takes them.
+
+    It says on standard error what it found, and what it passed over.
+    """
     if isinstance(config.data, Function):
         if config.rescale != 1:
             raise MorphtoolsError(f"rescale is for files. Scale the data in {config.data} itself.")
         return _split(*_from_function(config.data), config)
-    if not tf.io.gfile.isdir(config.data):
-        return _split(*_from_npz(config.data, config), config)
-    train, held_out = _split(*image_folders.list_images(config.data, model), config)
-    return (
-        image_folders.batches(train, model, config),
-        held_out and image_folders.batches(held_out, model, config),
-    )
+    if files.is_folder(config.data):
+        train, held_out, notes = _from_folder(config.data, model, config.rescale)
+    else:
+        train, held_out, notes = _from_npz(config.data, config.rescale)
+    for note in notes:
+        print(note, file=sys.stderr)
+    return _split(train, held_out, config)
+
+
+def rescaled(array: np.ndarray, factor: float) -> Rows:
+    """Returns an array that is multiplied a batch at a time."""
+    if factor == 1:
+        return Rows(array)
+    return Rows(array, lambda rows: rows.astype("float32") * factor, label=f"times {factor}")
 
 
 def _from_function(function: Function) -> tuple[Any, Any]:
@@ -39,48 +50,23 @@ def _from_function(function: Function) -> tuple[Any, Any]:
     return data, None
 
 
-def _read_arrays(path: Location) -> dict[str, np.ndarray]:
-    try:
-        with files.reworded(f"Cannot read {path}"), files.open_to_read(path) as source:
-            if not zipfile.is_zipfile(source):
-                raise MorphtoolsError(
-                    "Expected an .npz file, a folder of images or module:function as data, found "
-                    f"{path}, which is no whole .npz file. Write one with numpy.savez."
-                )
-            source.seek(0)
-            with np.load(source, allow_pickle=False) as file:
-                size_limits.check_archive(path, file.zip)
-                return {name.lower(): np.asarray(file[name]) for name in file.files}
-    except MorphtoolsError:
-        raise
-    except (EOFError, MemoryError, ValueError, zipfile.BadZipFile, zlib.error) as error:
-        raise MorphtoolsError(f"Cannot read the arrays of {path}: {error}") from error
+def _from_folder(folder: Location, model: Model, rescale: float) -> tuple[Any, Any, list[str]]:
+    shape, classes = image_decoding.input_shape(model), max(2, model.outputs[0].shape[-1])
+    train, held_out, notes = image_folders.by_class(listing.read_tree(folder), classes)
+
+    def pair(split: image_folders.Labelled) -> tuple[Rows, np.ndarray]:
+        return image_decoding.images(split.paths, shape, rescale), split.labels
+
+    return pair(train), held_out and pair(held_out), notes
 
 
-def _from_npz(path: Location, config: RunConfig) -> tuple[Any, Any]:
-    arrays = _read_arrays(path)
+def _from_npz(path: Location, rescale: float) -> tuple[Any, Any, list[str]]:
+    train, held_out, notes = npz_files.read(path)
 
-    def pair(*splits: str) -> tuple[np.ndarray, np.ndarray] | None:
-        for split in splits:
-            names = [f"{part}_{split}".rstrip("_") for part in "xy"]
-            missing = [name for name in names if name not in arrays]
-            if len(missing) == 1:
-                raise MorphtoolsError(f"{path} has no {missing[0]}. It has: {', '.join(arrays)}.")
-            if not missing:
-                x, y = (arrays[name] for name in names)
-                if x.dtype.kind not in "biuf" or y.dtype.kind not in "biuf":
-                    raise MorphtoolsError(f"{' and '.join(names)} in {path} must hold numbers.")
-                x = x if config.rescale == 1 else x.astype("float32") * config.rescale
-                return x, y
-        return None
+    def pair(split: npz_files.Arrays) -> tuple[Rows, np.ndarray]:
+        return rescaled(split[0], rescale), split[1]
 
-    train = pair("train", "")
-    if train is None:
-        raise MorphtoolsError(
-            f"Expected arrays named x_train and y_train, or x and y, in {path}. "
-            f"Found: {abridge(arrays, 10)}."
-        )
-    return train, pair(*image_folders.HELD_OUT)
+    return pair(train), held_out and pair(held_out), notes
 
 
 def _split(data: Any, validation: Any, config: RunConfig) -> tuple[Any, Any]:
@@ -95,13 +81,11 @@ def _split(data: Any, validation: Any, config: RunConfig) -> tuple[Any, Any]:
         raise MorphtoolsError(
             f"validation_split needs arrays. Have {config.data} return (train, validation)."
         )
-    lengths = [len(array) for array in keras.tree.flatten(data)]
-    if len(set(lengths)) > 1:
-        raise MorphtoolsError(f"The arrays of {config.data} must be equally long, found {lengths}.")
-    order = np.random.default_rng(config.seed).permutation(lengths[0])
+    data = training_data.as_rows(data, str(config.data))
+    order = np.random.default_rng(config.seed).permutation(len(keras.tree.flatten(data)[0]))
     held_out, rest = np.split(order, [max(1, round(len(order) * config.validation_split))])
 
     def select(indices: np.ndarray) -> Any:
-        return keras.tree.map_structure(lambda array: np.asarray(array)[indices], data)
+        return keras.tree.map_structure(lambda rows: rows.select(indices), data)
 
     return select(rest), select(held_out)

@@ -1,107 +1,146 @@
-"""Streams a folder that has a subfolder of images for each class."""
+"""Finds the images of a folder, and its splits and classes."""
 
+import collections
+import dataclasses
+import itertools
 import os
 
 import numpy as np
-import tensorflow as tf
 
-from morphtools._util import files
-from morphtools._util.files import Location, join
-from morphtools.cli.config import RunConfig
+from morphtools._util import files, listing
+from morphtools._util.listing import Folder
+from morphtools.cli import split_names
+from morphtools.cli.image_decoding import is_image_name
 from morphtools.errors import MorphtoolsError, abridge
-from morphtools.keras_compat.protocols import Model
-from morphtools.training.data_checks import label_form
 
-HELD_OUT = ("validation", "val", "valid", "test")
-
-_SUFFIXES = (".bmp", ".gif", ".jpeg", ".jpg", ".png", ".webp")
-_SIGNATURES = (b"BM", b"GIF8", b"\xff\xd8\xff", b"\x89PNG", b"RIFF")
-
-# Paths, and the class of each.
-Listing = tuple[np.ndarray, np.ndarray]
+_MOST_CLASSES_SHOWN = 20
 
 
-def list_images(folder: Location, model: Model) -> tuple[Listing, Listing | None]:
-    """Returns the training images, and the held-out ones if the folder has such a split."""
-    shape = tuple(model.inputs[0].shape[1:])
-    if len(model.inputs) > 1 or len(shape) != 3 or None in shape or shape[2] not in (1, 3, 4):
+@dataclasses.dataclass(frozen=True)
+class Labelled:
+    """The paths of some images, and the index of each one's class."""
+
+    paths: list[str]
+    labels: np.ndarray
+
+
+def images_in(folder: Folder) -> list[str]:
+    """Returns the sorted paths of the images at every depth."""
+    return [path for path in folder.paths() if _is_image(os.path.basename(path))]
+
+
+def passed_over(folder: Folder) -> list[str]:
+    """Returns a sentence on the files that are no images, and one on the folders left unread."""
+    others = [path for path in folder.paths() if not _is_image(os.path.basename(path))]
+    # Hidden files are the least likely to be missed.
+    others.sort(key=lambda path: listing.is_hidden(os.path.basename(path)))
+    unread = [path for each in folder.walk() for path in each.unread]
+    kinds = [
+        (others, "file", "hidden or without an image's suffix"),
+        (unread, "folder", "hidden or linking back up"),
+    ]
+    return [
+        f"Passed over {len(paths):,} {noun}{'s' * (len(paths) > 1)}, {why}: "
+        f"{_names([path.removeprefix(f'{folder.path}/') for path in paths])}."
+        for paths, noun, why in kinds
+        if paths
+    ]
+
+
+def by_class(root: Folder, count: int) -> tuple[Labelled, Labelled | None, list[str]]:
+    """Returns the training images, the held-out ones if any, and sentences on what was found.
+
+    Args:
+        count: How many classes the model tells apart.
+    """
+    splits = _splits(root)
+    train, *held_out = [_unwrapped(root.folders[name]) for name in splits] or [root]
+    if len(train.folders) != count:
         raise MorphtoolsError(
-            "A folder of images needs a model with one input of shape (height, width, 1, 3 or 4), "
-            f"found {[each.shape[1:] for each in model.inputs]}. Give data as module:function."
+            f"The model tells {count} classes apart, so {files.shown(train.path)} needs {count} "
+            f"subfolders of images. Found {len(train.folders)}: {_names(list(train.folders))}."
         )
-    splits = {name.lower(): join(folder, name) for name in _subfolders(folder)}
-    train = splits.get("train", folder)
-    classes = _class_names(train, model)
-    held_out = next((splits[name] for name in HELD_OUT if name in splits), None)
-    if "train" not in splits or held_out is None:
-        return _listing(train, classes), None
-    if (found := _class_names(held_out, model)) != classes:
+    if held_out and (odd := train.folders.keys() ^ held_out[0].folders.keys()):
         raise MorphtoolsError(
-            f"{train} and {held_out} must hold the same classes. They differ in: "
-            f"{abridge(sorted(set(found) ^ set(classes)))}."
+            f"{files.shown(train.path)} and {files.shown(held_out[0].path)} must hold the same "
+            f"classes. They differ in: {_names(sorted(odd))}."
         )
-    return _listing(train, classes), _listing(held_out, classes)
-
-
-def batches(listing: Listing, model: Model, config: RunConfig) -> tf.data.Dataset:
-    """Returns the images at the model's size, shuffled, with labels in the form of its loss."""
-    *size, channels = model.inputs[0].shape[1:]
-    classes = model.outputs[0].shape[-1]
-    is_one_hot = classes > 1 and label_form(model) in ("categorical", "binary")
-
-    def read(path: tf.Tensor, label: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor]:
-        # Not every format can be decoded straight to grey.
-        colours = max(channels, 3)
-        image = tf.io.decode_image(tf.io.read_file(path), colours, expand_animations=False)
-        image = tf.image.resize(tf.ensure_shape(image, [None, None, colours]), size)
-        image = tf.image.rgb_to_grayscale(image) if channels == 1 else image
-        return image * config.rescale, tf.one_hot(label, classes) if is_one_hot else label
-
-    shuffled = tf.data.Dataset.from_tensor_slices(listing).shuffle(len(listing[0]), config.seed)
-    return shuffled.map(read, tf.data.AUTOTUNE).batch(config.batch_size)
-
-
-def _is_stray(name: str) -> bool:
-    """Returns whether a name is of the kinds that file managers, notebooks and archives leave."""
-    return name.startswith((".", "__MACOSX", "__pycache__", "@eaDir"))
-
-
-def _subfolders(folder: Location) -> list[str]:
-    names = sorted(each.strip("/") for each in tf.io.gfile.listdir(folder))
-    return [name for name in names if not _is_stray(name) and tf.io.gfile.isdir(join(folder, name))]
-
-
-def _class_names(folder: Location, model: Model) -> list[str]:
-    names = _subfolders(folder)
-    expected = max(2, model.outputs[0].shape[-1])
-    if len(names) != expected:
-        raise MorphtoolsError(
-            f"The model tells {expected} classes apart, so {folder} needs {expected} subfolders "
-            f"of images. Found {len(names)}: {abridge(names) or 'none'}."
+    parts = [_labelled(each) for each in (train, *held_out)]
+    places = [
+        f"{len(part.paths):,} {use} images in {files.shown(folder.path)}"
+        for part, use, folder in zip(
+            parts, ("training", "validation"), (train, *held_out), strict=False
         )
-    return names
+    ]
+    classes = _names(list(train.folders), _MOST_CLASSES_SHOWN)
+    notes = [f"Found {' and '.join(places)}, of {count} classes: {classes}.", *passed_over(root)]
+    used = {path for part in parts for path in part.paths}
+    if unused := [path for path in images_in(root) if path not in used]:
+        tops = dict.fromkeys(path.removeprefix(f"{root.path}/").split("/")[0] for path in unused)
+        notes.append(
+            f"Passed over {len(unused):,} image{'s' * (len(unused) > 1)} in no class of those "
+            f"folders: {_names(list(tops))}."
+        )
+    return parts[0], parts[1] if held_out else None, notes
 
 
-def _listing(folder: Location, classes: list[str]) -> Listing:
-    found = [_images_in(str(join(folder, name))) for name in classes]
-    for name, paths in zip(classes, found, strict=True):
-        if not paths:
-            raise MorphtoolsError(f"{join(folder, name)} holds no {', '.join(_SUFFIXES)} file.")
-    encoded = np.array([os.fsencode(path) for each in found for path in each], object)
-    return encoded, np.repeat(np.arange(len(classes)), list(map(len, found)))
+def _is_image(name: str) -> bool:
+    return is_image_name(name) and not listing.is_hidden(name)
 
 
-def _images_in(folder: str) -> list[str]:
-    paths = sorted(
-        tf.io.gfile.join(parent, name)
-        for parent, _, names in tf.io.gfile.walk(folder)
-        if not any(map(_is_stray, parent.removeprefix(folder).split("/")))
-        for name in names
-        if name.lower().endswith(_SUFFIXES) and not _is_stray(name)
+def _names(names: list[str], most: int = 3) -> str:
+    return abridge(map(files.shown, names), most) or "none"
+
+
+def _unwrapped(folder: Folder) -> Folder:
+    """Skips the level that unpacking an archive adds, as in seg_train/seg_train."""
+    while len(folder.folders) == 1 and (inner := next(iter(folder.folders.values()))).folders:
+        folder = inner
+    return folder
+
+
+def _splits(root: Folder) -> list[str]:
+    """Returns the names of the training folder and the held-out one, as far as there are such."""
+    # Splits differ only in the word for the split, unlike the classes bullet_train and test_tube.
+    families: dict[str, dict[str, str]] = collections.defaultdict(dict)
+    for name in root.folders:
+        word, rest = split_names.parse(name)
+        if word:
+            families[rest].setdefault(word, name)
+    for rest, family in sorted(families.items()):
+        train, held_out = (
+            [family[word] for word in words if word in family][:1]
+            for words in (split_names.TRAIN, split_names.HELD_OUT)
+        )
+        is_sure = held_out or not rest or len(root.folders) == 1
+        if train and is_sure and len(_unwrapped(root.folders[train[0]]).folders) > 1:
+            return train + held_out
+        if len(family) > 1:
+            raise _not_classes(root, list(family.values()), "are named as splits are")
+    nested = {
+        name: set(_unwrapped(folder).folders)
+        for name, folder in root.folders.items()
+        if folder.folders
+    }
+    for (first, own), (second, other) in itertools.combinations(nested.items(), 2):
+        if own & other and len(own | other) > 1:
+            why = f"both hold {_names(sorted(own & other))}, as splits do"
+            raise _not_classes(root, [first, second], why)
+    return []
+
+
+def _not_classes(root: Folder, names: list[str], why: str) -> MorphtoolsError:
+    return MorphtoolsError(
+        f"The folders {_names(names)} in {files.shown(root.path)} {why}, and are not taken for "
+        "classes. Expected train/CLASS/IMAGE and val/CLASS/IMAGE, or CLASS/IMAGE."
     )
-    # In a bucket each look would be a request.
-    for path in () if files.is_remote(folder) else paths:
-        with open(path, "rb") as file:
-            if not file.read(4).startswith(_SIGNATURES):
-                raise MorphtoolsError(f"{path} is no image, despite its name. Remove it.")
-    return paths
+
+
+def _labelled(folder: Folder) -> Labelled:
+    found = [images_in(each) for each in folder.folders.values()]
+    for each, paths in zip(folder.folders.values(), found, strict=True):
+        if not paths:
+            message = f"{files.shown(each.path)} holds no image, such as a .jpg or .png file."
+            raise MorphtoolsError(" ".join([message, *passed_over(each)]))
+    labels = np.repeat(np.arange(len(found)), list(map(len, found)))
+    return Labelled([path for paths in found for path in paths], labels)

@@ -62,9 +62,9 @@ def _shrink(arguments: argparse.Namespace) -> None:
 
     runs = _loaded("shrink_command")
     if arguments.dry_run:
-        runs.dry_run(config, arguments.overwrite)
+        runs.dry_run(config, arguments.overwrite, arguments.config)
     else:
-        runs.shrink(config, arguments.overwrite)
+        runs.shrink(config, arguments.overwrite, arguments.config)
 
 
 def _loaded(module: str) -> ModuleType:

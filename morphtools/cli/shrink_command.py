@@ -4,7 +4,7 @@ import dataclasses
 import math
 import sys
 import tempfile
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any
 
 import keras
@@ -17,6 +17,7 @@ from morphtools._util.files import Location, join
 from morphtools.cli.config import Function, RunConfig
 from morphtools.cli.data_source import load_data
 from morphtools.cli.model_source import load_model
+from morphtools.cli.out_folder import OutFolder
 from morphtools.costs.registry import COSTS
 from morphtools.errors import MorphtoolsError, amount
 from morphtools.io.save import save
@@ -26,8 +27,9 @@ from morphtools.pruning.result import Result
 from morphtools.report import page, terminal
 from morphtools.selection.target import Target
 from morphtools.training import shrink as training
+from morphtools.training.checkpoints import RunState, read_state
 from morphtools.training.plan import Plan, Settings
-from morphtools.training.workers import Workers
+from morphtools.training.workers import Workers, lost_worker_errors
 
 METRICS_VERSION = 1
 # configs/digits.yaml says the same, and a test holds the two together.
@@ -35,23 +37,34 @@ DEMO_SETTINGS = {"data": "morphtools.demo:digits", "budget": 0.25, "epochs": 30}
 
 _MODEL, _STRUCTURE, _METRICS = "model.keras", "structure.json", "metrics.json"
 _OUTPUTS = _MODEL, _STRUCTURE, page.NAME, _METRICS
-_SEED, _CHECKPOINTS, _LOGS = "seed.keras", "checkpoints", "tensorboard"
+_SEED = "seed.keras"
 
 
 def demo(out: Location, overwrite: bool) -> None:
     """Trains the demo's model, saves it, and shrinks that file as `shrink` would."""
-    if not _claim(out, (_SEED, *_OUTPUTS), overwrite):
-        print("Training a small ResNet on handwritten digits.", file=sys.stderr)
-        keras.utils.set_random_seed(RunConfig.model_fields["seed"].default)
-        save(demo_parts.trained_resnet(), join(out, _SEED))
-    print(f"Shrinking it to {DEMO_SETTINGS['budget']:.0%} of its FLOPs.", file=sys.stderr)
-    config = RunConfig.model_validate({**DEMO_SETTINGS, "model": join(out, _SEED), "out": out})
-    shrink(config, overwrite)
+    with OutFolder(out, (_SEED, *_OUTPUTS), overwrite) as folder:
+        folder.lock()
+        folder.check()
+        if not folder.resumes or not files.exists(join(out, _SEED)):
+            print("Training a small ResNet on handwritten digits.", file=sys.stderr)
+            keras.utils.set_random_seed(RunConfig.model_fields["seed"].default)
+            model = demo_parts.trained_resnet()
+            folder.begin()
+            with folder.writing(_SEED) as path:
+                save(model, path)
+        print(f"Shrinking it to {DEMO_SETTINGS['budget']:.0%} of its FLOPs.", file=sys.stderr)
+        config = RunConfig.model_validate({**DEMO_SETTINGS, "model": join(out, _SEED), "out": out})
+        _carry_out(config, _connect(config), folder)
 
 
-def dry_run(config: RunConfig, overwrite: bool) -> None:
+def dry_run(config: RunConfig, overwrite: bool, config_path: Location) -> None:
     """Makes every check that comes before a run's first step, and writes nothing."""
-    plan, _ = _plan(config, overwrite, may_write=False)
+    _check_inputs(config, config_path)
+    folder = OutFolder(config.out, _OUTPUTS, overwrite)
+    folder.check()
+    plan, _ = _plan(config, _connect(config))
+    if folder.resumes:
+        read_state(folder.checkpoints, RunState(plan.identity(), "", plan.ramp))
     for frozen in plan.analysis.frozen:
         print(f"Kept whole: {frozen}.", file=sys.stderr)
     limit, manner = plan.limits[0], "with" if plan.teacher else "without"
@@ -63,48 +76,68 @@ def dry_run(config: RunConfig, overwrite: bool) -> None:
     )
 
 
-def shrink(config: RunConfig, overwrite: bool) -> None:
+def shrink(config: RunConfig, overwrite: bool, config_path: Location) -> None:
     """Carries out a run config, or goes on with it, writes its files, and prints what changed."""
-    out, checkpoints, logs = config.out, join(config.out, _CHECKPOINTS), join(config.out, _LOGS)
-    plan, data = _plan(config, overwrite, may_write=True)
-    model, workers = plan.model, Workers(plan.model.distribute_strategy)
-    # The curves of the run that this one replaces would be drawn into its own.
-    for path in _old_events(logs) if workers.is_chief and not _resumes(out) else ():
-        tf.io.gfile.remove(path)
-    result = training.carry_out(plan, checkpoints, logs, verbose=True)
+    _check_inputs(config, config_path)
+    command = "Without --overwrite, the same command" if overwrite else "The same command"
+    advice = f"{command} goes on from the last checkpoint."
+    with OutFolder(config.out, _OUTPUTS, overwrite) as folder, lost_worker_errors(advice):
+        if config.tpu is not None:
+            folder.lock()  # To connect would reset the TPU under the run that has the folder.
+        strategy = _connect(config)
+        if config.tpu is None and Workers(strategy).is_chief:
+            folder.lock()
+        folder.check()
+        _carry_out(config, strategy, folder)
+
+
+def _carry_out(config: RunConfig, strategy: tf.distribute.Strategy, folder: OutFolder) -> None:
+    plan, data = _plan(config, strategy)
+    model, workers = plan.model, Workers(strategy)
+    if workers.is_chief:
+        folder.begin()
+    workers.any(False)  # The others must not resume a run that the chief is removing.
+    checkpoints = folder.checkpoints if workers.is_chief else folder.find_checkpoints()
+    result = training.carry_out(plan, checkpoints, str(folder.logs), True, folder.tag)
 
     if not workers.is_chief:
         # Saving reads variables, which all workers must do together.
-        with tempfile.TemporaryDirectory() as folder:
-            save(result.model, join(folder, _MODEL))
+        with tempfile.TemporaryDirectory() as scratch:
+            save(result.model, join(scratch, _MODEL))
         return
-    # The metrics file marks a finished run, so an old one goes first and the new one comes last.
-    _remove(join(out, _METRICS))
-    save(result.model, join(out, _MODEL))
-    result.structure.save(join(out, _STRUCTURE))
-    training.write_report(str(out), plan, result, data)
-    files.write_json(join(out, _METRICS), _metrics(model, result, config.cost, data))
-    # First the file that names the last checkpoint, so that a part of one is never resumed.
-    _remove(join(checkpoints, "checkpoint"))
-    tf.io.gfile.rmtree(checkpoints)
-    files.remove_drafts(out, _OUTPUTS)
+    with folder.writing(_MODEL) as path:
+        save(result.model, path)
+        # The metrics file marks a finished run, so an old one goes first and the new one last.
+        folder.remove(_METRICS)
+    with folder.writing(_STRUCTURE) as path:
+        result.structure.save(path)
+    with folder.writing(page.NAME) as path:
+        training.write_report(str(path.parent), plan, result, data)
+    with folder.writing(_METRICS) as path:
+        files.write_json(path, _metrics(model, result, config.cost, data))
+    folder.finish()
 
     terminal.print_result(result, config.cost, model.count_params(), data)
-    print(f"Wrote {', '.join(_OUTPUTS)} to {out}.")
+    print(f"Wrote {', '.join(_OUTPUTS)} to {config.out}.")
 
 
-def _plan(config: RunConfig, overwrite: bool, may_write: bool) -> tuple[Plan, str]:
-    """Returns the run, and which data its model is evaluated on."""
-    if not isinstance(config.model, Function) and (
-        files.canonical(config.model) == files.canonical(join(config.out, _MODEL))
-    ):
-        raise MorphtoolsError(
-            f"The result would replace the model {config.model} itself. Choose another `out`."
-        )
-    strategy = cloud.connect(
+def _check_inputs(config: RunConfig, config_path: Location) -> None:
+    outputs = {files.canonical(join(config.out, name)) for name in _OUTPUTS}
+    for kind, path in (("model", config.model), ("data", config.data), ("config", config_path)):
+        if not isinstance(path, Function) and files.canonical(path) in outputs:
+            raise MorphtoolsError(
+                f"The result would replace the {kind} {path} itself. Choose another `out`."
+            )
+
+
+def _connect(config: RunConfig) -> tf.distribute.Strategy:
+    return cloud.connect(
         config.tpu, devices=config.devices, zone=config.zone, project=config.project
     )
-    _claim(config.out, _OUTPUTS, overwrite, may_write and Workers(strategy).is_chief)
+
+
+def _plan(config: RunConfig, strategy: tf.distribute.Strategy) -> tuple[Plan, str]:
+    """Returns the run, and which data its model is evaluated on."""
     keras.utils.set_random_seed(config.seed)
     with strategy.scope():
         model = load_model(config)
@@ -125,37 +158,9 @@ def _plan(config: RunConfig, overwrite: bool, may_write: bool) -> tuple[Plan, st
     return Plan(model, train, validation, settings), "validation"
 
 
-def _old_events(folder: Location) -> list[Location]:
-    names = tf.io.gfile.listdir(folder) if tf.io.gfile.isdir(folder) else []
-    return [join(folder, name) for name in names if name.startswith("events.out.tfevents.")]
-
-
-def _resumes(out: Location) -> bool:
-    return tf.io.gfile.exists(join(join(out, _CHECKPOINTS), "checkpoint"))
-
-
-def _remove(path: Location) -> None:
-    if tf.io.gfile.exists(path):
-        tf.io.gfile.remove(path)
-
-
 def _evaluation_data(train: Any, config: RunConfig) -> Any:
     is_bounded = config.steps_per_epoch is not None and hasattr(train, "take")
     return train.take(config.steps_per_epoch) if is_bounded else train
-
-
-def _claim(out: Location, names: Sequence[str], overwrite: bool, writes: bool = True) -> bool:
-    """Makes sure that the run will be able and allowed to write, and returns whether it resumes."""
-    resumes = _resumes(out)
-    existing = [name for name in names if tf.io.gfile.exists(join(out, name))]
-    if existing and not overwrite and not resumes:
-        raise MorphtoolsError(
-            f"{out} already holds {', '.join(existing)}. Choose another folder with --out, or "
-            "pass --overwrite."
-        )
-    if writes:
-        files.check_writable(out)
-    return resumes
 
 
 def _metrics(model: Model, result: Result, cost: str, evaluated_on: str) -> dict[str, Any]:

@@ -7,7 +7,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from morphtools._util import json_state, tf_internals
+from morphtools._util import client, json_state, tf_internals
 from morphtools.errors import MorphtoolsError, first_line
 from morphtools.keras_compat import libraries
 
@@ -40,7 +40,7 @@ def restore(checkpoint: tf.train.Checkpoint, path: str | os.PathLike[str]) -> No
         raise MorphtoolsError(f"Cannot read a tf.train.Checkpoint at {path}: {cause}") from error
     if problems:
         raise json_state.mismatch(f"The checkpoint {path}", problems)
-    status = checkpoint.restore(path).expect_partial()
+    status = checkpoint.restore(path, client.checkpoint_options()).expect_partial()
     if not tf.executing_eagerly():
         status.run_restore_ops()
 

@@ -58,6 +58,7 @@ class _Recorder:
         self._note_cost()
         if self._writes:
             files.check_writable(self._folder)
+            page.check_place(self._folder)
             self._scalars = tensorboard.Scalars(self._folder)
 
     def end_epoch(self, epoch: int, logs: dict[str, Any]) -> None:

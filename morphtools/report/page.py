@@ -8,6 +8,7 @@ import numpy as np
 from markupsafe import Markup
 
 from morphtools._util import files, tables
+from morphtools.errors import MorphtoolsError
 from morphtools.pruning.result import Result, summary_table
 from morphtools.report import charts
 from morphtools.report.cpu_latency import Latency
@@ -40,6 +41,20 @@ class Course:
     data: str = "validation"
 
 
+def is_report(path: files.Location) -> bool:
+    """Returns whether a file is a page that `write` wrote."""
+    return b": morphtools report</title>" in files.start_of(path)
+
+
+def check_place(folder: str) -> None:
+    """Raises if the page would replace a file that is no earlier report."""
+    if files.exists(path := files.join(folder, NAME)) and not is_report(path):
+        raise MorphtoolsError(
+            f"{path} is no report of morphtools, and would be replaced. Move it, or choose "
+            "another log_dir."
+        )
+
+
 def write(folder: str, result: Result, course: Course) -> None:
     """Writes the page into a folder."""
     summary = summary_table(result, course.unit, course.params_before, course.data)
@@ -63,6 +78,7 @@ def write(folder: str, result: Result, course: Course) -> None:
             charts.histogram("Channels by score", course.score_name, spread),
         ],
     )
+    check_place(folder)
     files.write_text(files.join(folder, NAME), text)
 
 

@@ -5,10 +5,11 @@ from collections.abc import Callable
 from typing import Any
 
 import keras
-import numpy as np
 import tensorflow as tf
 
+from morphtools._util import client, dataset_stages
 from morphtools.errors import MorphtoolsError
+from morphtools.training.arrays import Reader, Rows
 
 # A resumed run reads a dataset again up to where it stopped, unless that is further than this.
 _MOST_SKIPPED = 20_000
@@ -26,43 +27,42 @@ class TrainingData:
     steps_per_epoch: int
 
 
-def for_training(data: Any, batch_size: int, steps_per_epoch: int | None) -> TrainingData:
+def for_training(
+    data: tf.data.Dataset | Reader, batch_size: int, steps_per_epoch: int | None
+) -> TrainingData:
     """Arrays are shuffled and batched. A dataset is used as it is."""
-    if isinstance(data, tf.data.Dataset):
-        dataset = _checked(data, "train")
-
-        endless = _at_one_size(dataset)
-
-        def repeated(seed: int, step: int) -> tf.data.Dataset:
-            return endless.skip(step if step <= _MOST_SKIPPED else 0).prefetch(1)
-
-        return TrainingData(repeated, steps_per_epoch or _count_batches(dataset))
-
-    tensors = tf.nest.map_structure(tf.convert_to_tensor, _checked_arrays(data, "train"))
-    count = len(tf.nest.flatten(tensors)[0])
-    size = min(batch_size, count)
-    per_pass = count // size
+    if not isinstance(data, Reader):
+        return _from_dataset(_checked(data, "train"), steps_per_epoch)
+    size = min(batch_size, data.count)
+    # Whole batches keep shapes static. A pass over files fills its last batch, as a dataset's
+    # does. One over arrays leaves a few examples out, and other ones each time.
+    fills = any(each.is_streamed for each in keras.tree.flatten(data.parts))
+    per_pass = -(-data.count // size) if fills else data.count // size
 
     def shuffled(seed: int, step: int) -> tf.data.Dataset:
         def one_pass(index: tf.Tensor) -> tf.data.Dataset:
-            order = tf.random.experimental.stateless_shuffle(tf.range(count), [seed, index])
-            # Whole batches keep shapes static. The shuffle leaves out other examples each pass.
-            return tf.data.Dataset.from_tensor_slices(
-                tf.reshape(order[: per_pass * size], [-1, size])
-            )
+            order = tf.random.experimental.stateless_shuffle(tf.range(data.count), [seed, index])
+            order = tf.concat([order, order[:size]], 0)[: per_pass * size]
+            return tf.data.Dataset.from_tensor_slices(tf.reshape(order, [per_pass, size]))
 
-        indices = tf.data.Dataset.counter(step // per_pass).flat_map(one_pass).skip(step % per_pass)
-        gathered = indices.map(
-            lambda rows: tf.nest.map_structure(lambda t: tf.gather(t, rows), tensors)
-        )
-        options = tf.data.Options()
-        # Each worker makes the same batches, and takes its own part of each.
-        options.experimental_distribute.auto_shard_policy = (
-            tf.data.experimental.AutoShardPolicy.DATA
-        )
-        return gathered.prefetch(1).with_options(options)
+        with client.scope():
+            passes = tf.data.Dataset.counter(step // per_pass)
+            return data.gather(passes.flat_map(one_pass).skip(step % per_pass))
 
     return TrainingData(shuffled, steps_per_epoch or per_pass)
+
+
+def _from_dataset(dataset: tf.data.Dataset, steps_per_epoch: int | None) -> TrainingData:
+    endless = _at_one_size(dataset)
+    fills = endless.element_spec != dataset.element_spec
+
+    def repeated(seed: int, step: int) -> tf.data.Dataset:
+        rest = dataset_stages.repeated_from(dataset, step, fills) if step else None
+        if rest is None or rest.element_spec != endless.element_spec:
+            rest = endless.skip(step if step <= _MOST_SKIPPED else 0)
+        return rest.prefetch(1)
+
+    return TrainingData(repeated, steps_per_epoch or _count_batches(dataset))
 
 
 def _at_one_size(dataset: tf.data.Dataset) -> tf.data.Dataset:
@@ -90,19 +90,25 @@ def check_split(training: TrainingData, replicas: int) -> None:
         )
 
 
-def for_validation(data: Any, batch_size: int) -> tf.data.Dataset:
+def for_validation(data: tf.data.Dataset | Reader, batch_size: int) -> tf.data.Dataset:
     """Returns every example once, in batches."""
-    if not isinstance(data, tf.data.Dataset):
-        arrays = _checked_arrays(data, "validation_data")
-        return tf.data.Dataset.from_tensor_slices(arrays).batch(batch_size)
+    if isinstance(data, Reader):
+        with client.scope():
+            return data.gather(tf.data.Dataset.range(data.count).batch(batch_size))
     if data.cardinality() == tf.data.INFINITE_CARDINALITY:
         raise MorphtoolsError("validation_data repeats forever. Leave out repeat(), or add take().")
     return _checked(data, "validation_data")
 
 
+def first_batches(dataset: tf.data.Dataset, count: int) -> list[Any]:
+    """Reads some batches, on the machine where the dataset is."""
+    with tf.device(dataset_stages.device(dataset)):
+        return list(dataset.take(count))
+
+
 def first_batch(dataset: tf.data.Dataset, argument: str) -> tuple[Any, Any, Any]:
     """Returns the x, y and sample weight of one batch."""
-    for batch in dataset.take(1):
+    for batch in first_batches(dataset, 1):
         return keras.utils.unpack_x_y_sample_weight(batch)
     raise MorphtoolsError(f"{argument} holds no examples.")
 
@@ -116,14 +122,15 @@ def _checked(dataset: tf.data.Dataset, argument: str) -> tf.data.Dataset:
     return dataset
 
 
-def _checked_arrays(data: Any, argument: str) -> tuple[Any, ...]:
+def as_rows(data: Any, argument: str) -> tuple[Any, ...]:
+    """Returns (x, y) or (x, y, sample_weight), with `Rows` for each array."""
     if not isinstance(data, tuple | list) or len(data) not in (2, 3):
         raise MorphtoolsError(
             f"{argument} must be a batched tf.data.Dataset, or arrays (x, y) or "
             f"(x, y, sample_weight). Found {type(data).__name__}."
         )
     parts = tuple(_to_arrays(part) for part in data)
-    lengths = [len(array) if array.ndim else 0 for array in keras.tree.flatten(parts)]
+    lengths = [len(rows) if rows.source.ndim else 0 for rows in keras.tree.flatten(parts)]
     if len(set(lengths)) > 1:
         raise MorphtoolsError(f"The arrays of {argument} must be equally long, found {lengths}.")
     if not lengths[0]:
@@ -137,8 +144,7 @@ def _to_arrays(part: Any) -> Any:
     # As in Keras, a list of arrays is several inputs or outputs.
     if isinstance(part, list | tuple) and part and all(getattr(each, "shape", ()) for each in part):
         return tuple(_to_arrays(each) for each in part)
-    array = np.asarray(part)
-    return array.astype(keras.config.floatx()) if array.dtype == np.float64 else array
+    return Rows.of(part)
 
 
 def _count_batches(dataset: tf.data.Dataset) -> int:

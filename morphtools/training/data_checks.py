@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+import re
 from collections.abc import Iterator
 from typing import Any
 
@@ -12,6 +13,7 @@ import tensorflow as tf
 from morphtools.errors import MorphtoolsError, cause_of
 from morphtools.keras_compat import libraries
 from morphtools.keras_compat.protocols import Model
+from morphtools.training.arrays import Rows
 from morphtools.training.teacher import batch_mean
 
 _WHITE = 255
@@ -49,38 +51,42 @@ def example_shapes(model: Model, x: Any, argument: str) -> list[tuple[int, ...]]
     return [shape[1:] for shape in shapes]
 
 
-def label_form(model: Model) -> str | None:
-    """Returns "sparse", "categorical" or "binary", for a stock loss whose name starts with one."""
-    loss = model.loss
+def loss_name(loss: Any) -> str:
+    """Returns the name of a stock loss in lower case without underscores, and otherwise ""."""
     if not isinstance(loss, str):
         is_stock = getattr(loss, "__module__", "").startswith(("keras.", "tf_keras."))
         loss = getattr(loss, "__name__", type(loss).__name__) if is_stock else ""
-    forms = (form for form in ("sparse", "categorical", "binary") if loss.lower().startswith(form))
-    return next(forms, None)
+    return loss.lower().replace("_", "")
 
 
-def with_fitting_labels(data: Any, model: Model, argument: str) -> Any:
-    """Turns a classifier's array of labels from integers to one-hot or back, as its loss needs."""
-    form, shape = label_form(model), tuple(model.outputs[0].shape)
-    is_plain = isinstance(data, tuple | list) and len(data) > 1 and isinstance(data[1], np.ndarray)
+def label_form(model: Model) -> str | None:
+    """Returns "sparse", "categorical" or "binary", for a stock loss whose name starts with one."""
+    return next(filter(loss_name(model.loss).startswith, ("sparse", "categorical", "binary")), None)
+
+
+def with_fitting_labels(data: tuple[Any, ...], model: Model, argument: str) -> tuple[Any, ...]:
+    """Turns a classifier's `Rows` of labels from integers to one-hot or back, as its loss needs."""
+    form, shape, y = label_form(model), tuple(model.outputs[0].shape), data[1]
+    is_plain = isinstance(y, Rows) and y.source.dtype.kind in "biuf"
     if not is_plain or form is None or len(model.outputs) > 1 or len(shape) != 2 or not shape[1]:
         return data
-    y, classes = data[1], max(shape[1], 2)
-    if y.dtype.kind not in "biuf" or not y.size:
-        return data
-    takes_integers = form == "sparse" or shape[1] == 1
+    classes, takes_integers = max(shape[1], 2), form == "sparse" or shape[1] == 1
     if y.shape[1:] == (classes,):
-        if takes_integers and np.isin(y, (0, 1)).all() and (y.sum(1) == 1).all():
-            y = y.argmax(1)
+        blocks = (y[span] for span in y.spans())
+        if takes_integers and all(
+            np.isin(b, (0, 1)).all() and (b.sum(1) == 1).all() for b in blocks
+        ):
+            y = y.then(lambda rows: rows.argmax(1))
     elif y.shape[1:] in ((), (1,)) and shape[1] > 1:
         config = model.loss.get_config() if hasattr(model.loss, "get_config") else {}
-        ignored = config.get("ignore_class")
-        if (wrong := y[~np.isin(y, np.arange(classes)) & (y != ignored)]).size:
+        labels, ignored = y[:], config.get("ignore_class")
+        if (wrong := labels[~np.isin(labels, np.arange(classes)) & (labels != ignored)]).size:
             raise MorphtoolsError(
                 f"The model tells {classes} classes apart, numbered from 0, but {argument} has "
                 f"the label {wrong[0]}."
             )
-        y = y if takes_integers else keras.utils.to_categorical(y, classes)
+        if not takes_integers:
+            y = y.then(lambda rows: np.float32(rows.reshape(-1, 1) == np.arange(classes)))
     return data[0], y, *data[2:]
 
 
@@ -130,6 +136,9 @@ def data_errors() -> Iterator[None]:
     try:
         yield
     except (tf.errors.InvalidArgumentError, tf.errors.NotFoundError) as error:
+        # What `Rows` raise comes back from tf.data as text.
+        if own := re.search(r"\bMorphtoolsError: (.+)", error.message):
+            raise MorphtoolsError(own[1]) from error
         raise MorphtoolsError(
             f"The data could not be read, or does not fit the model: {cause_of(error)}"
         ) from error

@@ -9,6 +9,7 @@ import tensorflow as tf
 from morphtools import tpu_util
 from morphtools.keras_compat import libraries
 from morphtools.keras_compat.protocols import Model
+from morphtools.training.client_batches import distributed
 from morphtools.training.cost_ramp import CostRamp
 from morphtools.training.teacher import Teacher
 
@@ -91,7 +92,7 @@ class Loop:
     def evaluate(self, dataset: tf.data.Dataset) -> dict[str, float]:
         """Returns the loss and the metrics over a whole dataset."""
         self.reset()
-        for batch in self._strategy.experimental_distribute_dataset(dataset):
+        for batch in distributed(self._strategy, dataset):
             self._test_step(batch)
         logs = self.logs()
         self.reset()

@@ -11,9 +11,10 @@ from morphtools.options import parse_options
 from morphtools.selection.analysis import by_weights
 from morphtools.selection.target import Target
 from morphtools.surgery import obstacles, optimizer_state
-from morphtools.training import model_copies
+from morphtools.training import fingerprints, model_copies
 from morphtools.training.cost_ramp import CostRamp
 from morphtools.training.feed import Feed
+from morphtools.training.workers import Workers
 
 _SHARE_BEFORE_CUT = {"saliency": 0.3, "regularizer": 0.5}
 # A gate, or a user's own score, is there to be trained or to rank channels itself.
@@ -35,6 +36,7 @@ class Settings:
     steps_per_call: int
     options: dict[str, Any]
     optimizer: Any = None
+    seed: int | None = None
 
     def __post_init__(self) -> None:
         for name in ("epochs", "steps_per_call", "batch_size"):
@@ -79,6 +81,7 @@ class Plan:
             model, settings.optimizer, settings.learning_rate, self.steps, share
         )
         optimizer_state.compile_afresh(copy, model, self.copying.twins, self._optimizer)
+        feed.check_values(copy)
         scale = feed.loss_scale(copy)
         if self.ramp.strength:
             self.ramp.strength.scale_to(scale)
@@ -99,6 +102,10 @@ class Plan:
             "steps_per_epoch": self.feed.training.steps_per_epoch,
             "optimizer": type(self._optimizer).__name__,
             "prunable groups": self.analysis.prunable,
+            "loss": fingerprints.of_loss(self.model),
+            "seed": self.settings.seed,
+            # The other workers may each read a part of the data.
+            **(self.feed.identity() if Workers(self.model.distribute_strategy).is_chief else {}),
         }
 
 

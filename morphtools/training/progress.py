@@ -13,9 +13,9 @@ class Progress:
     """Writes to standard error, unless `verbose` is false. Use it as a context manager."""
 
     def __init__(
-        self, epochs: int, steps_per_epoch: int, verbose: bool, log_dir: str | None
+        self, epochs: int, steps_per_epoch: int, verbose: bool, log_dir: str | None, tag: str = ""
     ) -> None:
-        self._scalars = None if log_dir is None else Scalars(log_dir)
+        self._scalars = None if log_dir is None else Scalars(log_dir, tag)
         self._epochs, self._steps_per_epoch, self._verbose = epochs, steps_per_epoch, verbose
         self._console = Console(stderr=True, highlight=False)
         self._has_bar = self._console.is_terminal or self._console.is_jupyter

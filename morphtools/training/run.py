@@ -7,6 +7,7 @@ import tensorflow as tf
 
 from morphtools.errors import MorphtoolsError
 from morphtools.training.checkpoints import Checkpoints, RunState
+from morphtools.training.client_batches import ClientBatches, distributed
 from morphtools.training.loop import Loop
 from morphtools.training.plan import Plan
 from morphtools.training.progress import Progress
@@ -28,7 +29,7 @@ class Run:
     ) -> None:
         strategy = plan.model.distribute_strategy
         dataset = plan.feed.training.batches(state.seed, state.step)
-        self.batches = iter(strategy.experimental_distribute_dataset(dataset))
+        self.batches = distributed(strategy, dataset)
         self._plan, self._ramp, self._progress = plan, plan.ramp, progress
         self._state, self._checkpoints, self._workers = state, checkpoints, Workers(strategy)
 
@@ -66,7 +67,11 @@ class Run:
 
     def _take_steps(self, loop: Loop, count: int) -> None:
         try:
-            loop.train_steps(self.batches, tf.constant(count))
+            if isinstance(self.batches, ClientBatches):
+                for _ in range(count):
+                    loop.train_step(next(self.batches))
+            else:
+                loop.train_steps(self.batches, tf.constant(count))
         except (StopIteration, tf.errors.OutOfRangeError) as error:
             raise MorphtoolsError(
                 f"train ran out of data within {self._state.step + count} steps. It must be "

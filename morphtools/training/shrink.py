@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from morphtools._util import files
+from morphtools._util import files, folder_lock
 from morphtools.keras_compat.protocols import Model
 from morphtools.pruning.cut import cut
 from morphtools.pruning.result import Result
@@ -15,16 +15,15 @@ from morphtools.report import cpu_latency, page
 from morphtools.selection.target import Budget, Target
 from morphtools.surgery import optimizer_state
 from morphtools.training import batch_norm_refresh, data_checks, model_copies
+from morphtools.training.checkpoint_folder import CheckpointFolder
 from morphtools.training.checkpoints import Checkpoints, RunState
 from morphtools.training.loop import Loop
 from morphtools.training.plan import Plan, Settings
 from morphtools.training.progress import Progress
 from morphtools.training.run import Run
-from morphtools.training.workers import Workers
+from morphtools.training.workers import Workers, lost_worker_errors
 
 _STATISTICS_BATCHES = 50
-
-_Folder = str | os.PathLike[str] | None
 
 
 def shrink(
@@ -81,7 +80,8 @@ def shrink(
         batch_size: The batch size for arrays, over all replicas.
         steps_per_epoch: Needed for a dataset that repeats forever.
         steps_per_call: The most steps that one call from the host runs.
-        checkpoint_dir: A folder to save the run to as it goes. The same call resumes from there.
+        checkpoint_dir: A folder to save the run to as it goes. The same call resumes from there,
+            and one with other data or another loss is an error.
         log_dir: A folder for `report.html`, and for scalars that TensorBoard shows.
         verbose: Whether to show progress on standard error.
         **options: As for `Regularizer`.
@@ -91,7 +91,8 @@ def shrink(
 
     Raises:
         BudgetError: The budget is below the lowest cost possible. Nothing has been trained.
-        MorphtoolsError: The model or the data does not fit, or training diverged.
+        MorphtoolsError: The model or the data does not fit, training diverged, a worker was
+            lost, or another run is using one of the folders.
     """
     settings = Settings(
         target=Target(budget, cost, round_to, min_width),
@@ -106,32 +107,42 @@ def shrink(
         options=options,
         optimizer=optimizer,
     )
-    plan = Plan(model, train, validation_data, settings)
-    result = carry_out(plan, checkpoint_dir, log_dir, verbose)
-    if log_dir is not None and Workers(model.distribute_strategy).is_chief:
-        write_report(os.path.expanduser(log_dir), plan, result)
+    saves, logs = (os.path.expanduser(each) if each else None for each in (checkpoint_dir, log_dir))
+    is_chief = Workers(getattr(model, "distribute_strategy", None)).is_chief
+    resumes = "The same call goes on from the last checkpoint."
+    advice = resumes if saves else "With checkpoint_dir, the same call would go on from there."
+    with folder_lock.locked(*(saves, logs) if is_chief else ()), lost_worker_errors(advice):
+        if logs:
+            page.check_place(logs)
+        plan = Plan(model, train, validation_data, settings)
+        result = carry_out(plan, CheckpointFolder(saves) if saves else None, logs, verbose)
+        if logs and is_chief:
+            write_report(logs, plan, result)
     return result
 
 
-def carry_out(plan: Plan, checkpoint_dir: _Folder, log_dir: _Folder, verbose: bool) -> Result:
-    """Runs a plan, or the rest of it. `log_dir` takes the scalars for TensorBoard."""
+def carry_out(
+    plan: Plan, folder: CheckpointFolder | None, log_dir: str | None, verbose: bool, tag: str = ""
+) -> Result:
+    """Runs a plan, or the rest of it. TensorBoard's file in `log_dir` has `tag` in its name."""
     workers = Workers(plan.model.distribute_strategy)
-    origin = "" if checkpoint_dir is None else model_copies.digest(plan.model)
-    state = RunState(plan.identity(), origin, plan.ramp)
-    checkpoints = Checkpoints(checkpoint_dir, state, workers)
-    log_dir = os.path.expanduser(log_dir) if log_dir is not None and workers.is_chief else None
+    origin = "" if folder is None else model_copies.digest(plan.model)
+    state = RunState({} if folder is None else plan.identity(), origin, plan.ramp)
+    checkpoints = Checkpoints(folder, state, workers)
+    resumes = checkpoints.resume()
+    log_dir = log_dir if workers.is_chief else None
     if log_dir is not None:
         files.check_writable(log_dir)
     lengths = plan.settings.epochs, plan.feed.training.steps_per_epoch
-    progress = Progress(*lengths, verbose and workers.is_chief, log_dir)
+    progress = Progress(*lengths, verbose and workers.is_chief, log_dir, tag)
     with progress, data_checks.data_errors():
         for frozen in plan.analysis.frozen:
             progress.say(f"Kept whole: {frozen}.")
-        if checkpoints.resume():
+        if resumes:
             progress.say(f"Resuming from step {state.step} of {plan.steps}.")
-        if state.origin != origin:
+        if folder is not None and state.origin != origin:
             warnings.warn(
-                f"The run in {checkpoint_dir} started from other weights than the model's. It goes "
+                f"The run in {folder.path} started from other weights than the model's. It goes "
                 "on from its own. To shrink this model, choose another folder.",
                 stacklevel=3,
             )

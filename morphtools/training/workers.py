@@ -1,7 +1,35 @@
 """Keeps the worker processes of one run in step."""
 
+import contextlib
+import re
+from collections.abc import Iterator
+
 import numpy as np
 import tensorflow as tf
+
+from morphtools.errors import MorphtoolsError
+
+_BROKEN_OFF = (tf.errors.UnavailableError, tf.errors.AbortedError, tf.errors.DeadlineExceededError)
+# A survivor's collective ops fail under any error code.
+_ABORTED_COLLECTIVE = re.compile("Collective ops is aborted|CoordinationServiceError|GRPC error")
+
+
+@contextlib.contextmanager
+def lost_worker_errors(advice: str) -> Iterator[None]:
+    """Turns the pages that TensorFlow raises when another process dies into one line."""
+    try:
+        yield
+    except (tf.errors.OpError, MorphtoolsError) as error:
+        cause = error if isinstance(error, tf.errors.OpError) else error.__cause__
+        if not isinstance(cause, tf.errors.OpError):
+            raise
+        # A bucket that does not answer has the same codes, and a message of its own.
+        is_broken_off = cause is error and isinstance(cause, _BROKEN_OFF)
+        if not is_broken_off and not _ABORTED_COLLECTIVE.search(cause.message):
+            raise
+        raise MorphtoolsError(
+            f"A worker was lost: it was killed or preempted, or cannot be reached. {advice}"
+        ) from cause
 
 
 class Workers:

@@ -27,7 +27,7 @@ def tiny_model(activation=None):
     return keras.Model(image, layers.Dense(2, activation, name="logits")(x))
 
 
-class ShrinkCommandTest(parameterized.TestCase, tf.test.TestCase):
+class CommandCase(parameterized.TestCase, tf.test.TestCase):
     def setUp(self):
         super().setUp()
         self.folder = pathlib.Path(self.create_tempdir().full_path)
@@ -75,6 +75,8 @@ class ShrinkCommandTest(parameterized.TestCase, tf.test.TestCase):
         self.assertRegex(output, f"(?s)morphtools: error: .*{message}")
         self.assertFalse((self.out / "model.keras").exists())
 
+
+class ShrinkCommandTest(CommandCase):
     def test_file_and_npz_give_files_of_the_stored_formats(self):
         self.assertEqual(self.succeed()["evaluated_on"], "validation")
         names = sorted(path.name for path in self.out.iterdir())

@@ -1,0 +1,130 @@
+"""Decodes image files as a viewer shows them."""
+
+import concurrent.futures
+import contextlib
+import functools
+import io
+import os
+import zlib
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+import tensorflow as tf
+from PIL import ExifTags, Image, ImageOps
+
+from morphtools._util import client, files
+from morphtools.errors import MorphtoolsError, first_line, sentence
+from morphtools.keras_compat.protocols import Model
+from morphtools.training.arrays import Rows
+
+# Pillow also knows formats that it cannot decode, and EPS, for which it runs Ghostscript.
+_WANTED = "JPEG PNG AVIF BMP DIB GIF ICO JPEG2000 PCX PPM PSD QOI SGI SUN TIFF WEBP TGA"
+_KNOWN = Image.registered_extensions()
+_FORMATS = [name for name in _WANTED.split() if name in _KNOWN.values()]
+_SUFFIXES = (".jfi", ".jif", ".mpo", *(key for key, name in _KNOWN.items() if name in _FORMATS))
+_MODES = {1: "L", 3: "RGB", 4: "RGBA"}
+_BUCKET_READERS = 32
+
+Shape = tuple[int, int, int]
+
+
+def is_image_name(name: str) -> bool:
+    """Returns whether a file's suffix is that of a format which is read."""
+    return name.lower().endswith(_SUFFIXES)
+
+
+def input_shape(model: Model) -> Shape:
+    """Returns the height, width and channels of the images that a model takes."""
+    shape = tuple(model.inputs[0].shape[1:])
+    if len(model.inputs) > 1 or len(shape) != 3 or None in shape or shape[2] not in _MODES:
+        raise MorphtoolsError(
+            "A folder of images needs a model with one input of shape (height, width, 1, 3 or 4), "
+            f"found {[each.shape[1:] for each in model.inputs]}. Give data as module:function."
+        )
+    return shape
+
+
+def images(paths: Sequence[str], shape: Shape, rescale: float = 1.0) -> Rows:
+    """Returns the files as an array of pixels, from 0 to 255 times `rescale`, read when indexed."""
+    # In a bucket each look would be a request.
+    is_remote = files.is_remote(paths[0])
+    for path in () if is_remote else paths:
+        with _opened(path):
+            pass
+
+    def read(chosen: np.ndarray) -> np.ndarray:
+        batch = np.empty((len(chosen), *shape), np.float32)
+        with concurrent.futures.ThreadPoolExecutor(_BUCKET_READERS) as pool:
+            contents = (pool.map if is_remote else map)(_content, chosen)
+            for row, path, content in zip(batch, chosen, contents, strict=True):
+                row[:] = _resized(_decode(path, content, shape[2]), shape)
+        return batch if rescale == 1 else np.multiply(batch, rescale, out=batch)
+
+    digest = functools.partial(_digests, is_remote=is_remote)
+    return Rows(np.array(paths, object), read, label=f"{shape} times {rescale}", digest=digest)
+
+
+def _content(path: str) -> bytes:
+    with files.reworded(f"Cannot read {files.shown(path)}"), files.open_to_read(path) as file:
+        return file.read()
+
+
+def _digests(paths: np.ndarray, is_remote: bool) -> np.ndarray:
+    """Leaves the folder out, so that data which has moved is still the same."""
+    texts = (os.fsencode(os.path.basename(each)) if is_remote else _content(each) for each in paths)
+    return np.fromiter(map(zlib.crc32, texts), np.uint32)
+
+
+@contextlib.contextmanager
+def _opened(path: str, content: bytes | None = None) -> Iterator[Image.Image]:
+    if content is None and not os.path.isfile(path):
+        raise MorphtoolsError(f"{files.shown(path)} is no file, or a link to none. Remove it.")
+    try:
+        with Image.open(path if content is None else io.BytesIO(content), "r", _FORMATS) as image:
+            yield image
+    except Image.UnidentifiedImageError as error:
+        message = f"{files.shown(path)} is no image, despite its name. Remove it."
+        raise MorphtoolsError(message) from error
+    except Exception as error:  # Each of Pillow's decoders fails in ways of its own.
+        raise MorphtoolsError(
+            f"Cannot decode the image {files.shown(path)}: {sentence(first_line(error))} Replace "
+            "or remove it."
+        ) from error
+
+
+def _decode(path: str, content: bytes, channels: int) -> np.ndarray:
+    with _opened(path, content) as image:
+        image.load()
+        if image.getexif().get(ExifTags.Base.Orientation, 1) != 1:
+            ImageOps.exif_transpose(image, in_place=True)
+        if image.mode.startswith(("I", "F")):
+            image = _in_8_bits(image)
+        if image.has_transparency_data and channels < 4:
+            white = Image.new("RGBA", image.size, "white")
+            image = Image.alpha_composite(white, image.convert("RGBA"))
+        if image.mode != _MODES[channels]:
+            # Not every mode converts straight to grey.
+            image = image.convert("RGB") if image.mode == "LAB" else image
+            image = image.convert(_MODES[channels])
+        return np.frombuffer(image.tobytes(), np.uint8).reshape(image.height, image.width, channels)
+
+
+def _in_8_bits(image: Image.Image) -> Image.Image:
+    """Pillow's own conversion would clip, and turn most of a 16-bit image white."""
+    values, white = np.asarray(image), 1 if image.mode == "F" else 2**16 - 1
+    if not 0 <= values.min() <= values.max() <= white:
+        raise ValueError(
+            f"expected values from 0 to {white}, found {values.min()} to {values.max()}"
+        )
+    return Image.fromarray(np.rint(values * (255 / white)).astype(np.uint8))
+
+
+def _resized(pixels: np.ndarray, shape: Shape) -> np.ndarray:
+    """Resizes as Keras's loader does, which most models were trained with. Pillow would blur."""
+    if pixels.shape == shape:
+        return pixels
+    with client.scope():
+        resized = tf.raw_ops.ResizeBilinear(
+            images=tf.constant(pixels[None]), size=shape[:2], half_pixel_centers=True
+        )
+        return np.asarray(resized)[0]

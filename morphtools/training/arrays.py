@@ -1,0 +1,121 @@
+"""Reads arrays a batch at a time, so that no converted copy of a whole one is ever made."""
+
+import dataclasses
+import functools
+import math
+import weakref
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+_BLOCK_BYTES = 2**22
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Rows:
+    """An array whose rows are worked out when they are read. Index it as NumPy's first axis.
+
+    Attributes:
+        source: What is held in memory, such as bytes, labels or paths.
+        convert: Makes some rows from their part of `source`.
+        chosen: The indices of `source` that are in use, or None for all.
+        label: Says what `convert` does, where the same source could be read in another way.
+        digest: Makes a checksum of each row, where `source` only names the files to read.
+    """
+
+    source: np.ndarray
+    convert: Callable[[np.ndarray], np.ndarray] | None = None
+    chosen: np.ndarray | None = None
+    label: str = ""
+    digest: Callable[[np.ndarray], np.ndarray] | None = None
+
+    @staticmethod
+    def of(array: Any) -> "Rows":
+        """Wraps anything that NumPy can make an array of."""
+        return array if isinstance(array, Rows) else Rows(np.asarray(array))
+
+    def __len__(self) -> int:
+        return len(self.source if self.chosen is None else self.chosen)
+
+    def __getitem__(self, rows: np.ndarray | slice) -> np.ndarray:
+        held = self.source[rows if self.chosen is None else self.chosen[rows]]
+        batch = held if self.convert is None else self.convert(held)
+        is_double = batch.dtype.kind == "f" and batch.dtype.itemsize > 4
+        dtype = keras.config.floatx() if is_double else batch.dtype.newbyteorder("=")
+        return batch.astype(dtype, copy=False)
+
+    @functools.cached_property
+    def shape(self) -> tuple[int, ...]:
+        """That of the array which it stands for."""
+        return (len(self), *self[:1].shape[1:])
+
+    @property
+    def is_streamed(self) -> bool:
+        """Whether the rows come from files."""
+        return self.digest is not None
+
+    def then(self, convert: Callable[[np.ndarray], np.ndarray]) -> "Rows":
+        """Returns these rows after one more conversion."""
+        first = self.convert or np.asarray
+        return dataclasses.replace(self, convert=lambda rows: convert(first(rows)))
+
+    def select(self, rows: np.ndarray) -> "Rows":
+        """Returns some of the rows, without a copy."""
+        return dataclasses.replace(self, chosen=rows if self.chosen is None else self.chosen[rows])
+
+    def spans(self) -> Iterator[slice]:
+        """Yields slices that cover the rows, a few megabytes at a time."""
+        size = max(1, _BLOCK_BYTES // (4 * max(1, math.prod(self.shape[1:]))))
+        return (slice(start, start + size) for start in range(0, len(self), size))
+
+    def contents(self) -> Iterator[bytes]:
+        """Yields bytes that differ whenever the rows do, without converting any."""
+        rows = Rows(self.source, self.digest, self.chosen)
+        yield f"{self.label} {self.source.dtype.kind} {rows.shape}".encode()
+        yield from (to_bytes(rows[span]) for span in rows.spans())
+
+
+class Reader:
+    """Makes datasets that fetch each batch from Python, so that their graphs hold no data.
+
+    They run only in this process, and only for as long as this object lives.
+    """
+
+    def __init__(self, parts: tuple[Any, ...]) -> None:
+        self.parts = parts
+        self._leaves: list[Rows] = keras.tree.flatten(parts)
+        self.count = len(self._leaves[0])
+
+    def gather(self, indices: tf.data.Dataset) -> tf.data.Dataset:
+        """Returns the batch of examples for each vector of indices."""
+        examples = [tf.convert_to_tensor(each[:1]) for each in self._leaves]
+        # TensorFlow keeps the function for ever, which must not keep the arrays too.
+        reader = weakref.proxy(self)
+
+        def fetch(rows: np.ndarray) -> list[np.ndarray]:
+            return [each[rows] for each in reader._leaves]
+
+        def batch(rows: tf.Tensor) -> Any:
+            dtypes = [each.dtype for each in examples]
+            found = tf.nest.flatten(tf.numpy_function(fetch, [rows], dtypes))
+            for tensor, example in zip(found, examples, strict=True):
+                tensor.set_shape([rows.shape[0], *example.shape[1:]])
+            return keras.tree.pack_sequence_as(self.parts, found)
+
+        options = tf.data.Options()
+        # Each worker makes the same batches, and takes its own part of each.
+        options.experimental_distribute.auto_shard_policy = (
+            tf.data.experimental.AutoShardPolicy.DATA
+        )
+        quiet = tf.autograph.experimental.do_not_convert(batch)
+        # Only decoding is worth threads, each of which holds a batch.
+        threads = tf.data.AUTOTUNE if any(each.is_streamed for each in self._leaves) else None
+        return indices.map(quiet, threads).prefetch(1).with_options(options)
+
+
+def to_bytes(array: np.ndarray) -> bytes:
+    """Returns an array's values. Those of strings would otherwise be addresses."""
+    return repr(array.tolist()).encode() if array.dtype == object else array.tobytes()
