@@ -32,6 +32,7 @@ bench: $(VENV)/.dev
 	TF_CPP_MIN_LOG_LEVEL=3 $(BIN)/python -m benchmarks.pruning_speed
 	TF_CPP_MIN_LOG_LEVEL=3 $(BIN)/python -m benchmarks.profile_speed
 	TF_CPP_MIN_LOG_LEVEL=3 $(BIN)/python -m benchmarks.epoch_speed
+	TF_CPP_MIN_LOG_LEVEL=3 $(BIN)/python -m benchmarks.data_loading
 
 bench-accuracy: $(VENV)/.bench
 	TF_CPP_MIN_LOG_LEVEL=3 $(BIN)/python -m benchmarks.accuracy

@@ -1,5 +1,6 @@
 """Feeds a pod with batches that only its client can make, from its own memory or disk."""
 
+import contextlib
 from collections.abc import Iterator
 from typing import Any
 
@@ -33,8 +34,17 @@ class ClientBatches:
         return self._strategy.experimental_distribute_values_from_function(part)
 
 
+def _is_on_client(dataset: tf.data.Dataset) -> bool:
+    return dataset_stages.device(dataset) == client.device()
+
+
+def beside(dataset: tf.data.Dataset) -> contextlib.AbstractContextManager[None]:
+    """Places ops on the client if a dataset is there, since it cannot be sent to a worker."""
+    return client.scope() if _is_on_client(dataset) else contextlib.nullcontext()
+
+
 def distributed(strategy: tf.distribute.Strategy, dataset: tf.data.Dataset) -> Iterator[Any]:
     """Returns an iterator whose batches `strategy.run` takes."""
-    if client.device() and dataset_stages.device(dataset) == client.device():
+    if _is_on_client(dataset):
         return ClientBatches(strategy, dataset)
     return iter(strategy.experimental_distribute_dataset(dataset))

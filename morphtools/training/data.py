@@ -1,7 +1,7 @@
 """Turns the data that `shrink` is given into batches, and checks them against the model."""
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import keras
@@ -9,6 +9,7 @@ import tensorflow as tf
 
 from morphtools._util import client, dataset_stages
 from morphtools.errors import MorphtoolsError
+from morphtools.training import client_batches
 from morphtools.training.arrays import Reader, Rows
 
 # A resumed run reads a dataset again up to where it stopped, unless that is further than this.
@@ -53,16 +54,18 @@ def for_training(
 
 
 def _from_dataset(dataset: tf.data.Dataset, steps_per_epoch: int | None) -> TrainingData:
-    endless = _at_one_size(dataset)
+    with client_batches.beside(dataset):
+        endless, count = _at_one_size(dataset), steps_per_epoch or _count_batches(dataset)
     fills = endless.element_spec != dataset.element_spec
 
     def repeated(seed: int, step: int) -> tf.data.Dataset:
-        rest = dataset_stages.repeated_from(dataset, step, fills) if step else None
-        if rest is None or rest.element_spec != endless.element_spec:
-            rest = endless.skip(step if step <= _MOST_SKIPPED else 0)
-        return rest.prefetch(1)
+        with client_batches.beside(dataset):
+            rest = dataset_stages.repeated_from(dataset, step, fills) if step else None
+            if rest is None or rest.element_spec != endless.element_spec:
+                rest = endless.skip(step if step <= _MOST_SKIPPED else 0)
+            return rest.prefetch(1)
 
-    return TrainingData(repeated, steps_per_epoch or _count_batches(dataset))
+    return TrainingData(repeated, count)
 
 
 def _at_one_size(dataset: tf.data.Dataset) -> tf.data.Dataset:
@@ -95,15 +98,29 @@ def for_validation(data: tf.data.Dataset | Reader, batch_size: int) -> tf.data.D
     if isinstance(data, Reader):
         with client.scope():
             return data.gather(tf.data.Dataset.range(data.count).batch(batch_size))
-    if data.cardinality() == tf.data.INFINITE_CARDINALITY:
+    with client_batches.beside(data):
+        is_endless = data.cardinality() == tf.data.INFINITE_CARDINALITY
+    if is_endless:
         raise MorphtoolsError("validation_data repeats forever. Leave out repeat(), or add take().")
     return _checked(data, "validation_data")
 
 
+def each_batch(dataset: tf.data.Dataset) -> Iterator[Any]:
+    """Reads a dataset. On a worker a plain loop would end with a traceback that is ignored."""
+    with client_batches.beside(dataset):
+        batches = iter(dataset)
+    while True:
+        with client_batches.beside(dataset):
+            if not (found := batches.get_next_as_optional()).has_value():
+                return
+            batch = found.get_value()
+        yield batch
+
+
 def first_batches(dataset: tf.data.Dataset, count: int) -> list[Any]:
     """Reads some batches, on the machine where the dataset is."""
-    with tf.device(dataset_stages.device(dataset)):
-        return list(dataset.take(count))
+    with client_batches.beside(dataset):
+        return list(each_batch(dataset.take(count)))
 
 
 def first_batch(dataset: tf.data.Dataset, argument: str) -> tuple[Any, Any, Any]:

@@ -47,7 +47,7 @@ class Feed:
                 if isinstance(source, Reader):
                     value_checks.check_arrays(model, source.parts, argument)
                 else:
-                    batches = [self.batch] if argument == "train" else source
+                    batches = [self.batch] if argument == "train" else data.each_batch(source)
                     value_checks.check_batches(model, batches, argument)
 
     def loss_scale(self, model: Model) -> float:

@@ -11,7 +11,7 @@ from morphtools.options import parse_options
 from morphtools.selection.analysis import by_weights
 from morphtools.selection.target import Target
 from morphtools.surgery import obstacles, optimizer_state
-from morphtools.training import fingerprints, model_copies
+from morphtools.training import client_batches, fingerprints, model_copies
 from morphtools.training.cost_ramp import CostRamp
 from morphtools.training.feed import Feed
 from morphtools.training.workers import Workers
@@ -85,9 +85,8 @@ class Plan:
         scale = feed.loss_scale(copy)
         if self.ramp.strength:
             self.ramp.strength.scale_to(scale)
-        self.teacher = model_copies.teacher_for(
-            self.given, feed.training.batches(0, 0), settings.distill
-        )
+        with client_batches.beside(batches := feed.training.batches(0, 0)):
+            self.teacher = model_copies.teacher_for(self.given, batches, settings.distill)
 
     def identity(self) -> dict[str, Any]:
         """Returns what a run must share with the one whose checkpoint it resumes."""

@@ -7,11 +7,12 @@ from collections.abc import Iterator
 import numpy as np
 import tensorflow as tf
 
+from morphtools._util import client
 from morphtools.errors import MorphtoolsError
 
 _BROKEN_OFF = (tf.errors.UnavailableError, tf.errors.AbortedError, tf.errors.DeadlineExceededError)
 # A survivor's collective ops fail under any error code.
-_ABORTED_COLLECTIVE = re.compile("Collective ops is aborted|CoordinationServiceError|GRPC error")
+_ABORTED_COLLECTIVE = re.compile("Collective ops is aborted|CoordinationServiceError")
 
 
 @contextlib.contextmanager
@@ -25,7 +26,11 @@ def lost_worker_errors(advice: str) -> Iterator[None]:
             raise
         # A bucket that does not answer has the same codes, and a message of its own.
         is_broken_off = cause is error and isinstance(cause, _BROKEN_OFF)
-        if not is_broken_off and not _ABORTED_COLLECTIVE.search(cause.message):
+        if (
+            not is_broken_off
+            and not _ABORTED_COLLECTIVE.search(cause.message)
+            and client.workers_answer()
+        ):
             raise
         raise MorphtoolsError(
             f"A worker was lost: it was killed or preempted, or cannot be reached. {advice}"

@@ -10,6 +10,7 @@ import tf_keras
 from absl.testing import parameterized
 
 import morphtools as mt
+from morphtools._util import folder_lock
 from morphtools.training.run import Run
 from tests import catalogue, kit
 from tests.frontend import graph_kinds
@@ -202,9 +203,32 @@ class ResumeTest(parameterized.TestCase, tf.test.TestCase):
             result = shrink(folder, perceptron(tf_keras, seed=1))
         self.assertLen(result.history, 5)
 
-    def test_stored_sample(self):
+    def test_other_data_or_another_loss_is_refused(self):
         folder = self.create_tempdir().full_path
-        for path in (SAMPLES / "run_v1").iterdir():
+        with stopped_after(9):
+            shrink(folder)
+        model, data = perceptron(), (X, X[:, 2:])
+        model.compile("adam", "mae", metrics=["mae"])
+        with self.assertRaisesRegex(mt.MorphtoolsError, "(?s)loss: mse in .* mae .*training data"):
+            mt.shrink(model, data, 0.4, 5, data, batch_size=8, checkpoint_dir=folder)
+
+    def test_folders_that_are_busy_or_hold_someone_elses_files_are_refused(self):
+        folder = pathlib.Path(self.create_tempdir())
+        with folder_lock.locked(folder), self.assertRaisesRegex(mt.MorphtoolsError, "Another run"):
+            shrink(folder)
+        (folder / "report.html").write_text("mine")
+        with self.assertRaisesRegex(mt.MorphtoolsError, "no report of morphtools"):
+            shrink(None, log_dir=folder)
+        tf.train.CheckpointManager(tf.train.Checkpoint(a=tf.Variable(1)), folder, 1).save()
+        theirs = {path: path.read_bytes() for path in folder.iterdir()}
+        with self.assertRaisesRegex(mt.MorphtoolsError, "lists no such run"):
+            shrink(folder)
+        self.assertEqual({path: path.read_bytes() for path in folder.iterdir()}, theirs)
+
+    @parameterized.parameters("run_v1", "run_v2")
+    def test_stored_sample(self, name):
+        folder = self.create_tempdir().full_path
+        for path in (SAMPLES / name).iterdir():
             pathlib.Path(folder, path.name).write_bytes(path.read_bytes())
         with stopped_after(32):
             result = shrink(folder)

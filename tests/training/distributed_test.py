@@ -143,18 +143,27 @@ class JobTest(tf.test.TestCase):
         self.assertCountEqual(os.listdir(resumed), os.listdir(unbroken))
         self.assertIn("already holds", run("shrink", self.config)[1])
 
-    def test_two_workers_end_with_one_model_and_only_the_chief_writes(self):
+    def start_workers(self, *death):
         with contextlib.ExitStack() as stack:
             sockets = [
                 stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(2)
             ]
             cluster = {"worker": [f"127.0.0.1:{each.getsockname()[1]}" for each in sockets]}
         tasks = [{"cluster": cluster, "task": {"type": "worker", "index": i}} for i in range(2)]
-        workers = [
-            self.start(f"{i}.json", TF_CONFIG=json.dumps(task)) for i, task in enumerate(tasks)
+        return [
+            self.start(f"{i}.json", *death * i, TF_CONFIG=json.dumps(task))
+            for i, task in enumerate(tasks)
         ]
-        for worker in workers:
-            self.finish(worker)
+
+    def test_two_workers_outlive_a_kill_and_end_with_one_model_that_the_chief_writes(self):
+        chief, other = self.start_workers("morphtools.training.run:Run._end_epoch", "2")
+        self.finish(other, -signal.SIGKILL)
+        text = self.finish(chief, 2)
+        self.assertNotIn("Traceback", text)
+        self.assertRegex(text, "morphtools: error: A worker was lost.*same command goes on")
+
+        workers = self.start_workers()
+        self.assertIn("Resuming from step 15", "".join(map(self.finish, workers)))
         chief, other = (json.loads((self.folder / f"{i}.json").read_text()) for i in range(2))
         self.assertEqual((chief["kept"], chief["weights"]), (other["kept"], other["weights"]))
         self.assertEqual((chief["writes"] > 0, other["writes"]), (True, 0))
