@@ -16,18 +16,18 @@ from PIL import Image
 
 _NPZ_IMAGES = (10_000, 100_000)
 # The files' width and height, the model's input size, and how many files there are.
-_JPEGS = ((500, 375, 224, 1280), (256, 256, 64, 2560), (32, 32, 32, 12800))
-_ROUNDS = 5
+_JPEGS = ((500, 375, 224, 640), (256, 256, 64, 1280), (32, 32, 32, 3200))
+_ROUNDS = 3
 
 # It also runs on a23f730, where a folder of images is a dataset.
 _STREAM = """
-import time
+import pathlib, time
 import keras, tensorflow as tf
 from morphtools.cli.config import read_config
 from morphtools.cli.data_source import load_data
 from morphtools.training import data
 
-config, model = read_config("run.yaml"), keras.saving.load_model("model.keras")
+config, model = read_config(pathlib.Path("run.yaml")), keras.saving.load_model("model.keras")
 train, _ = load_data(config, model)
 if not isinstance(train, tf.data.Dataset):
     train = data.Reader(data.as_rows(train, "train"))

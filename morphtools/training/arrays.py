@@ -1,8 +1,11 @@
 """Reads arrays a batch at a time, so that no converted copy of a whole one is ever made."""
 
+import atexit
+import contextlib
 import dataclasses
 import functools
 import math
+import threading
 import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -12,6 +15,7 @@ import numpy as np
 import tensorflow as tf
 
 _BLOCK_BYTES = 2**22
+_QUIET_SECONDS = 0.2
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -78,6 +82,40 @@ class Rows:
         yield from (to_bytes(rows[span]) for span in rows.spans())
 
 
+class _Fetches:
+    """Lets tf.data's threads come to rest before Python ends.
+
+    One that calls Python later is stopped for good, and the process hangs on waiting for it.
+    """
+
+    def __init__(self) -> None:
+        self.are_over, self._running, self._change = False, 0, threading.Condition()
+        atexit.register(self._end)
+
+    @contextlib.contextmanager
+    def one(self) -> Iterator[None]:
+        self._count(1)
+        try:
+            yield
+        finally:
+            self._count(-1)
+
+    def _count(self, step: int) -> None:
+        with self._change:
+            self._running += step
+            self._change.notify_all()
+
+    def _end(self) -> None:
+        self.are_over = True
+        with self._change:
+            # They rest once their buffers are full.
+            while self._change.wait(_QUIET_SECONDS) or self._running:
+                pass
+
+
+_FETCHES = _Fetches()
+
+
 class Reader:
     """Makes datasets that fetch each batch from Python, so that their graphs hold no data.
 
@@ -96,7 +134,8 @@ class Reader:
         reader = weakref.proxy(self)
 
         def fetch(rows: np.ndarray) -> list[np.ndarray]:
-            return [each[rows] for each in reader._leaves]
+            with _FETCHES.one():
+                return [each[rows[:1] if _FETCHES.are_over else rows] for each in reader._leaves]
 
         def batch(rows: tf.Tensor) -> Any:
             dtypes = [each.dtype for each in examples]

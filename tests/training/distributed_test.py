@@ -192,6 +192,7 @@ class JobTest(tf.test.TestCase):
             file.write(text)
         self.assertIn("no TPU kernels", run("shrink", "ram://bucket/job.yaml")[1])
 
+        tf.io.gfile.remove("ram://bucket/job.yaml")  # That file system would append.
         with tf.io.gfile.GFile("ram://bucket/job.yaml", "w") as file:
             file.write(text.replace("tpu: local", ""))
         status, printed = run("shrink", "ram://bucket/job.yaml")
