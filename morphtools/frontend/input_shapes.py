@@ -49,6 +49,11 @@ def argument_specs(model: Any, name: str, input_shape: Any) -> list[Nest]:
     )
 
 
+def input_count(model: Any) -> int:
+    """Returns how many tensors a model that is written as code was built on."""
+    return len(tf.nest.flatten(_declared_specs(model))) or 1
+
+
 def _op_name(name: str) -> str:
     return re.sub(r"[^A-Za-z0-9_]", "_", name.partition(":")[0]).lstrip("_") or "input"
 

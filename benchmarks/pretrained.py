@@ -1,0 +1,122 @@
+"""Three pretrained models from Hugging Face, with their data. Needs the `hub` extra.
+
+docs/benchmarks.md says what the data folder holds. Each task's `calibration` and `validation`
+come from the part of the data that is for tuning, and `test` from the part that is not.
+"""
+
+import dataclasses
+import math
+import pathlib
+from collections.abc import Callable
+from typing import Any
+
+import huggingface_hub
+import keras
+import keras_hub
+import numpy as np
+from PIL import Image
+from safetensors.numpy import load_file
+
+RESNET = "timm/resnet18.a1_in1k"
+DISTILBERT = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
+DISTILGPT2 = "distilbert/distilgpt2"
+SENTENCE_TOKENS, WINDOW = 64, 128
+_TEST_WINDOWS = 64
+
+
+@dataclasses.dataclass(frozen=True)
+class Task:
+    """A model, unlabelled examples for it, and labelled pairs of (x, y).
+
+    Attributes:
+        measure: Returns a model's `metric` on a pair.
+    """
+
+    model: Any
+    calibration: Any
+    train: tuple[Any, Any]
+    validation: tuple[Any, Any]
+    test: tuple[Any, Any]
+    metric: str
+    measure: Callable[[Any, tuple[Any, Any]], float]
+
+
+def download(name: str) -> str:
+    """Returns the folder of a model's files."""
+    patterns = ["*.json", "*.txt", "model.safetensors"]
+    return huggingface_hub.snapshot_download(name, allow_patterns=patterns)
+
+
+def photos(folder: pathlib.Path) -> tuple[np.ndarray, np.ndarray]:
+    """Returns one photo for each ImageNet class, in order, and the classes."""
+    paths = sorted((folder / "imagenet").glob("*.jpg"))
+    images = np.stack([np.asarray(Image.open(path).convert("RGB")) for path in paths])
+    return images, np.array([int(path.stem) for path in paths])
+
+
+def sentences(folder: pathlib.Path, split: str) -> tuple[list[str], np.ndarray]:
+    """Returns the sentences of a split of SST-2 and their labels, in a fixed random order."""
+    lines = (folder / "sst2" / f"{split}.tsv").read_text("utf-8").splitlines()
+    rows = [lines[i].rsplit("\t", 1) for i in np.random.default_rng(0).permutation(len(lines))]
+    return [text for text, _ in rows], np.array([int(label) for _, label in rows])
+
+
+def resnet18(folder: pathlib.Path) -> Task:
+    """Even classes calibrate and tune, and odd ones test."""
+    model = keras_hub.models.ImageClassifier.from_preset(download(RESNET))
+    x, y = photos(folder)
+    even = x[::2], y[::2]
+    return Task(model, even[0], even, even, (x[1::2], y[1::2]), "accuracy", accuracy)
+
+
+def distilbert(folder: pathlib.Path) -> Task:
+    """512 training sentences calibrate, the last 872 validate, and the dev split tests."""
+    files = download(DISTILBERT)
+    model = keras_hub.models.TextClassifier.from_preset(files, num_classes=2)
+    model.preprocessor.sequence_length = SENTENCE_TOKENS
+    # KerasHub loads only the backbone.
+    stored = load_file(f"{files}/model.safetensors")
+    for layer, name in ((model.pooled_dense, "pre_classifier"), (model.output_dense, "classifier")):
+        layer.set_weights([stored[f"{name}.weight"].T, stored[f"{name}.bias"]])
+    x, y = sentences(folder, "train")
+    train, validation = (x[:-872], y[:-872]), (x[-872:], y[-872:])
+    return Task(model, x[:512], train, validation, sentences(folder, "dev"), "accuracy", accuracy)
+
+
+def distilgpt2(folder: pathlib.Path) -> Task:
+    """Windows of WikiText-2, spread evenly over its validation and test articles."""
+    model = keras_hub.models.CausalLM.from_preset(download(DISTILGPT2))
+    tokenizer, model.preprocessor = model.preprocessor.tokenizer, None
+
+    def windows(split: str, count: int) -> np.ndarray:
+        lines = (folder / "wikitext2" / f"{split}.txt").read_text("utf-8").splitlines(True)
+        ids = np.concatenate([np.asarray(each, "int32") for each in tokenizer(lines)])
+        starts = np.linspace(0, len(ids) - WINDOW - 1, count).astype(int)
+        return ids[starts[:, None] + np.arange(WINDOW + 1)]
+
+    def pair(ids: np.ndarray) -> tuple[Any, Any]:
+        mask = np.ones_like(ids[:, 1:])
+        return {"token_ids": ids[:, :-1], "padding_mask": mask}, ids[:, 1:]
+
+    tuning, test = windows("valid", 160), pair(windows("test", _TEST_WINDOWS))
+    is_spare = np.arange(len(tuning)) % 5 == 4
+    train = pair(tuning[~is_spare])
+    return Task(model, train[0], train, pair(tuning[is_spare]), test, "perplexity", perplexity)
+
+
+def accuracy(model: Any, pair: tuple[Any, Any]) -> float:
+    """Returns the share of examples whose largest output is the label, in percent."""
+    return 100 * float(np.mean(model.predict(pair[0], verbose=0).argmax(-1) == pair[1]))
+
+
+def perplexity(model: Any, pair: tuple[Any, Any]) -> float:
+    """Returns the exponential of the mean cross-entropy of the next token."""
+    x, y = pair
+    loss, losses = keras.losses.SparseCategoricalCrossentropy(from_logits=True), []
+    for start in range(0, len(y), 4):
+        logits = model({key: value[start : start + 4] for key, value in x.items()})
+        losses.append(float(loss(y[start : start + 4], logits)))
+    return math.exp(np.mean(losses))
+
+
+TASKS = {"distilbert": distilbert, "distilgpt2": distilgpt2, "resnet18": resnet18}

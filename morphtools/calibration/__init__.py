@@ -1,0 +1,1 @@
+"""Ranks channels by unlabelled examples, and refits what a cut leaves."""

@@ -1,0 +1,242 @@
+"""Refits the kernels of a cut model from front to back, toward the given model's values.
+
+Each kernel reads what the refitted layers before it give, and is fitted to the value after its
+batch norm and residual sum. So it also makes up for damage that was done earlier.
+"""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from morphtools.calibration import linear_maps, stages
+from morphtools.calibration.data_ranking import MOST_INPUTS
+from morphtools.calibration.examples import Batch, Examples
+from morphtools.calibration.linear_maps import LinearMap
+from morphtools.calibration.regression import Regression
+from morphtools.frontend.keras_adapter import KerasGraph
+from morphtools.graph.flat import FUSED_NORM_OPS, Node, all_nodes
+from morphtools.graph.runner import Runner
+from morphtools.keras_compat import libraries
+from morphtools.surgery.offsets import Offset, Offsets
+from morphtools.surgery.surgery import Surgery
+from morphtools.surgery.weight_slices import take
+
+# The examples are taken in parts, whose values between two stages fit in this.
+_STATE_BYTES = 2**30
+_KEEP_ORDER = ("BiasAdd", "Cast", "ExpandDims", "Reshape", "Squeeze")
+
+
+class Traced:
+    """A model's trace at the size of a batch, with the kernels that can be refitted."""
+
+    def __init__(self, graph: KerasGraph) -> None:
+        self.graph, self.runner, self._offsets = graph, Runner(graph), Offsets(graph)
+        self.maps = linear_maps.find(graph)
+
+    def offsets(self, uses: Sequence[LinearMap]) -> list[Offset]:
+        """Returns the weights that can take a constant for each output channel of a kernel."""
+        first, *others = (self._offsets.after(use.node) for use in uses)
+        ids = [id(each.variable) for each in first]
+        is_shared = all([id(each.variable) for each in found] == ids for found in others)
+        size = uses[0].shape[0] * uses[0].shape[2]
+        fits = all(e.uses == len(uses) and e.variable.shape.num_elements() == size for e in first)
+        return first if is_shared and fits else []
+
+    def chain(self, use: LinearMap, level_of: Mapping[tf.Operation, int]) -> list[Node]:
+        """Returns a product, and the ops after it that only scale it and add to it."""
+        chain = [use.node]
+        while len(readers := self._offsets.readers[value := chain[-1].outputs[0]]) == 1:
+            node = readers[0]
+            if node.op.graph is not self.runner.graph or value in self.graph.ends[1]:
+                break
+            others = [each for each in node.inputs if each is not value]
+            earlier = [level_of[each.op] < level_of[use.node.op] for each in node.op.inputs]
+            is_affine = (
+                node.type in _KEEP_ORDER
+                or (node.type in FUSED_NORM_OPS and not node.attr("is_training"))
+                or node.type in ("AddN", "AddV2", "Sub")
+                or (node.type == "Mul" and not any(each.node.is_activation for each in others))
+            )
+            is_broadcast = others and node.type not in _KEEP_ORDER
+            if not is_affine or earlier.count(False) > 1:
+                break
+            if is_broadcast and node.outputs[0].shape != value.shape:
+                break
+            chain.append(node)
+        return chain
+
+
+@dataclasses.dataclass(eq=False)
+class _Kernel:
+    """One kernel of the cut model.
+
+    Attributes:
+        columns: For each of its output channels, that of the given model's kernel.
+        start: The values of its variable and of its offsets', before the refit.
+    """
+
+    use: LinearMap
+    offsets: Sequence[Offset]
+    columns: np.ndarray
+
+    def __post_init__(self) -> None:
+        groups, inputs, outputs = self.use.shape
+        self.is_too_wide = inputs > MOST_INPUTS
+        shape = groups, 0 if self.is_too_wide else inputs, outputs
+        self.regression = Regression(shape, bool(self.offsets))
+        variables = self.use.variable, *(each.variable for each in self.offsets)
+        self.start = [(variable, variable.numpy()) for variable in variables]
+
+    def changes(self) -> Iterator[tuple[Any, np.ndarray, np.ndarray]]:
+        """Yields each variable, with its value before the refit and what to add to that."""
+        slope, intercept = self.regression.slope, self.regression.intercept
+        steps = [np.zeros(()) if self.is_too_wide else self.use.kernel(slope)]
+        steps += [each.sign * intercept.reshape(each.variable.shape) for each in self.offsets]
+        for (variable, start), step in zip(self.start, steps, strict=True):
+            yield variable, start, step.astype(start.dtype)
+
+
+class _Site:
+    """One use of a kernel in both models.
+
+    Attributes:
+        targets: What is read of the given model: the value to fit, and the product's shape.
+        values: The same of the cut model, then what scales the product in that value, and what
+            the product reads.
+    """
+
+    def __init__(
+        self, kernel: _Kernel, uses: Sequence[LinearMap], chains: Sequence[list[Node]]
+    ) -> None:
+        self.kernel, (self.old, self.new) = kernel, uses
+        are_alike = len({tuple(node.type for node in chain) for chain in chains}) == 1
+        target, value = (chain[-1 if are_alike else 0].op.outputs[0] for chain in chains)
+        with target.graph.as_default():
+            self.targets = [target, tf.shape(self.old.output)]
+        with value.graph.as_default():
+            scale = tf.gradients(value, self.new.output)[0]
+            self.values = [value, tf.shape(self.new.output), scale, self.new.data]
+
+    def add(
+        self, rows: np.ndarray, targets: stages.State, values: stages.State, is_held_out: bool
+    ) -> None:
+        """Gives the regression the errors of one batch, in the units of the product's output."""
+        old, new = self.old, self.new
+        target, old_shape = (np.asarray(targets[id(each)]) for each in self.targets)
+        value, shape, scale, data = (np.asarray(values[id(each)]) for each in self.values)
+        if not len(rows) or old.positions(tuple(old_shape)) != new.positions(tuple(shape)):
+            return
+        wanted = old.flat(target.reshape(old_shape))[rows][:, self.kernel.columns]
+        errors = np.subtract(wanted, new.flat(value.reshape(shape))[rows], dtype=np.float32)
+        scale = new.flat(scale)[rows[:1]].astype(np.float32)
+        # A channel whose gamma is near zero cannot take up any error.
+        errors *= scale / (scale**2 + 1e-4 * np.mean(scale**2) + np.finfo(np.float32).tiny)
+        errors = new.grouped(errors)
+        inputs = errors[..., :0] if self.kernel.is_too_wide else new.inputs(data, shape, rows)
+        self.kernel.regression.add(np.asarray(inputs, np.float32), errors, is_held_out)
+
+
+class Refit:
+    """Refits one cut. `run` changes the cut model, and `finish` keeps or undoes that.
+
+    Args:
+        rows: For each use of a kernel in `old`, the rows to fit on in each batch.
+    """
+
+    def __init__(
+        self, old: Traced, new: Traced, surgery: Surgery, rows: Mapping[LinearMap, Any]
+    ) -> None:
+        self._surgery, self._rows = surgery, rows
+        twins = {id(libraries.unwrapped(a)): id(libraries.unwrapped(b)) for a, b in surgery.twins}
+        damaged = _after_a_cut(old.graph, surgery)
+        pairs = [
+            (uses, others)
+            for key, uses in old.maps.items()
+            if len(others := new.maps.get(twins.get(key, 0), ())) == len(uses)
+            if any(use.source in damaged for use in uses)
+        ]
+        old_marks = {use.node.op: None for uses, _ in pairs for use in uses}
+        old_levels = stages.levels(old.runner, old_marks)
+        twinned = [pair for uses in pairs for pair in zip(*uses, strict=True)]
+        new_marks = {b.node.op: old_levels[a.node.op] for a, b in twinned}
+        new_levels = stages.levels(new.runner, new_marks)
+        self._kernels: list[_Kernel] = []
+        self._sites: dict[int, list[_Site]] = {stage: [] for stage in sorted(new_marks.values())}
+        for uses, others in pairs:
+            kernel = _Kernel(others[0], new.offsets(others), self._columns(uses[0], others[0]))
+            self._kernels.append(kernel)
+            for a, b in zip(uses, others, strict=True):
+                chains = old.chain(a, old_levels), new.chain(b, new_levels)
+                self._sites[old_levels[a.node.op]].append(_Site(kernel, (a, b), chains))
+        targets = {k: [t for site in v for t in site.targets] for k, v in self._sites.items()}
+        values = {k: [t for site in v for t in site.values] for k, v in self._sites.items()}
+        self._old = stages.Stages(old.runner, old_marks, targets)
+        self._new = stages.Stages(new.runner, new_marks, values)
+
+    def _columns(self, old: LinearMap, new: LinearMap) -> np.ndarray:
+        groups, _, outputs = old.shape
+        ids = np.arange(groups * outputs, dtype=np.int32).reshape(groups, 1, outputs)
+        kept = take(old.kernel(np.broadcast_to(ids, old.shape)), self._surgery.kept(old.variable))
+        return new.matrices(kept)[:, 0].ravel()
+
+    def run(
+        self, examples: Examples, batches: Sequence[Batch], step: Callable[[float], None]
+    ) -> None:
+        """Fits all kernels. `step` is told each share of the work that is done."""
+        if not self._sites:
+            return
+
+        def start(model: stages.Stages, batch: Batch) -> stages.State:
+            return model.start(keras.tree.flatten(examples.tensors(batch)))
+
+        state, largest = start(self._old, batches[0]), 1
+        for stage in self._sites:
+            largest = max(largest, sum(map(_bytes, state.values())))
+            self._old.run(stage, state, looks=True, advances=True)
+        held_out = sum(batch.is_held_out for batch in batches)
+        # The penalties are chosen in the first part, which needs examples of both kinds.
+        size = max(_STATE_BYTES // (2 * largest), 3 * held_out)
+        for part in np.array_split(range(len(batches)), -(-len(batches) // size)):
+            states = {i: [start(m, batches[i]) for m in (self._old, self._new)] for i in part}
+            for stage, sites in self._sites.items():
+                for index, (old, new) in states.items():
+                    targets = self._old.run(stage, old, looks=True, advances=True)
+                    values = self._new.run(stage, new, looks=True, advances=False)
+                    for site in sites:
+                        rows = self._rows[site.old][index]
+                        site.add(rows, targets, values, batches[index].is_held_out)
+                for kernel in dict.fromkeys(site.kernel for site in sites):
+                    kernel.regression.solve()
+                    for variable, before, change in kernel.changes():
+                        variable.assign(before + change)
+                for _, new in states.values():
+                    self._new.run(stage, new, looks=False, advances=True)
+                step(len(part) / len(batches) / len(self._sites))
+
+    def finish(self, keeps: bool) -> None:
+        """Undoes the refit, or records it for the optimizer's averages of the weights."""
+        for kernel in self._kernels:
+            for variable, before, change in kernel.changes():
+                variable.assign(before)
+                if keeps:
+                    self._surgery.edit(variable, functools.partial(np.add, change))
+
+
+def _after_a_cut(graph: KerasGraph, surgery: Surgery) -> set[Node]:
+    """Returns the nodes that depend on a kernel or table that is cut."""
+    found = set[Node]()
+    for node in graph.nodes:
+        weights = (each.weight or each.table for each in all_nodes([node]))
+        is_cut = any(w and len(w.shape) > 1 and surgery.kept(w.variable) for w in weights)
+        if is_cut or any(each.node in found for each in node.inputs):
+            found.add(node)
+    return found
+
+
+def _bytes(tensor: tf.Tensor) -> int:
+    return tensor.shape.num_elements() * (tensor.dtype.size if tensor.dtype.is_numeric else 1)
