@@ -1,0 +1,1 @@
+"""Measures time on the runtime that a model will be run on."""
