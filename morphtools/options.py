@@ -1,7 +1,8 @@
 """The options that `Regularizer`, `prune` and `shrink` share."""
 
 import dataclasses
-from collections.abc import Sequence
+import os
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from morphtools.errors import MorphtoolsError, check_amount, check_count, suggestion
@@ -15,7 +16,15 @@ class Options:
         l1_fraction: For "group_lasso", the share of the score that is the mean magnitude of a
             channel's kernel, and not its root mean square.
         hardware: For "latency" and "tpu_cycles", the name of the hardware.
-        inference_batch: For those, the batch size that the model will be run at, on one device.
+        inference_batch: For those and "time", the batch size that the model will be run at, on
+            one device.
+        runtime: For "time", what the model will be run on: "tensorflow", "litert", or a function
+            from a Keras model to its seconds.
+        threads: For "litert", how many it runs on. By default 1.
+        xla: For "tensorflow", whether the model is compiled with XLA.
+        timings: For "time", a file that keeps every time that was used, so that the same call
+            measures nothing, and gives the same widths.
+        verbose: For "time", whether to show the progress of timing on standard error.
         keep: Layers, or nested models, whose output channels all stay.
         tie: Lists of equally wide layers that must keep the same channels.
         input_boundary: Layers up to which nothing is counted or pruned.
@@ -25,6 +34,11 @@ class Options:
     l1_fraction: float = 0.0
     hardware: str = "TPUv5e"
     inference_batch: int = 1
+    runtime: str | Callable[[Any], float] = "tensorflow"
+    threads: int | None = None
+    xla: bool = False
+    timings: str | os.PathLike[str] | None = None
+    verbose: bool = True
     keep: Sequence[str] = ()
     tie: Sequence[Sequence[str]] = ()
     input_boundary: Sequence[str] = ()
@@ -35,6 +49,7 @@ class Options:
         if self.l1_fraction > 1:
             raise MorphtoolsError(f"l1_fraction must be at most 1, found {self.l1_fraction}.")
         check_count("inference_batch", self.inference_batch)
+        self._check_runtime()
         for argument in ("keep", "input_boundary", "output_boundary"):
             if not _are_names(getattr(self, argument)):
                 raise MorphtoolsError(
@@ -45,10 +60,29 @@ class Options:
                 f"tie must be a list of lists of layer names, found {self.tie!r}."
             )
 
+    def _check_runtime(self) -> None:
+        if self.threads is not None:
+            check_count("threads", self.threads)
+        if not isinstance(self.xla, bool):
+            raise MorphtoolsError(f"xla must be True or False, found {self.xla!r}.")
+        if not isinstance(self.timings, str | os.PathLike | None):
+            raise MorphtoolsError(f"timings must be the path of a file, found {self.timings!r}.")
+        for name, owner in (("threads", "litert"), ("xla", "tensorflow")):
+            if getattr(self, name) and self.runtime != owner:
+                raise MorphtoolsError(
+                    f"{name} applies to runtime={owner!r} only, and would do nothing with "
+                    f"runtime={self.runtime!r}."
+                )
+
 
 # The options that only one score or cost reads.
 _TIMED = ("latency", "tpu_cycles")
-_OWNERS = {"l1_fraction": ("group_lasso",), "hardware": _TIMED, "inference_batch": _TIMED}
+_OWNERS = {
+    "l1_fraction": ("group_lasso",),
+    "hardware": _TIMED,
+    "inference_batch": (*_TIMED, "time"),
+    **dict.fromkeys(("runtime", "threads", "xla", "timings", "verbose"), ("time",)),
+}
 
 
 def parse_options(given: dict[str, Any], score: str | None, *costs: str) -> Options:

@@ -49,6 +49,11 @@ def runnable(graph: tf.Graph) -> Any:
     return wrapped
 
 
+def keep_weights_outside_flatbuffer(converter: Any) -> None:
+    """Spares LiteRT's converter a pass in Python over all weights, and its limit of 2 GB."""
+    converter._experimental_use_buffer_offset = True
+
+
 def untracked(thing: object) -> Any:
     """Returns the list, dict or tuple inside a wrapper of TensorFlow's, and otherwise None."""
     if type(thing) is data_structures.ListWrapper:

@@ -93,7 +93,9 @@ class MeasuredTime:
         """Returns the multiples of the kernels' steps, and finer counts where there are few."""
         size = int(sizes[family][0])
         repeats = np.rint(self._smooth.widths.y @ np.append(family, False)).astype(int)
-        pairs = zip(self._steps[repeats > 0, 0].tolist(), repeats[repeats > 0].tolist(), strict=True)
+        pairs = zip(
+            self._steps[repeats > 0, 0].tolist(), repeats[repeats > 0].tolist(), strict=True
+        )
         step = max((each // math.gcd(each, times) for each, times in pairs), default=1)
         # Part of a step saves nothing in the layer itself, but does in those that read it.
         while step > 1 and size <= 2 * step:

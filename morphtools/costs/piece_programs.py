@@ -52,7 +52,11 @@ class Sized:
         rows = []
         for node in self._piece.nodes:
             inputs = [
-                (numbers.setdefault(value, len(numbers)), self._shape(value), value.tensor.dtype.name)
+                (
+                    numbers.setdefault(value, len(numbers)),
+                    self._shape(value),
+                    value.tensor.dtype.name,
+                )
                 if fixed is None
                 else fixed.tolist()
                 for value, fixed in self._arguments(node)

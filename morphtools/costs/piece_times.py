@@ -35,9 +35,7 @@ def padded(widths: np.ndarray, steps: np.ndarray) -> np.ndarray:
 def steps_of(pieces: Sequence[Piece], network: Network, bench: Bench) -> list[Step]:
     """Returns the step of each piece's `y`."""
     kinds = [p.kind if dimension(network.channels, p.y) else None for p in pieces]
-    makers = {
-        kind: functools.partial(_probes, kind) for kind in probes.KINDS if kind in kinds
-    }
+    makers = {kind: functools.partial(_probes, kind) for kind in probes.KINDS if kind in kinds}
     times = bench.ops(makers, "the kernels' steps") if bench.runtime else {}
     found = {k: probes.step_of(times[k]) if k in times else probes.USUAL_STEP for k in makers}
     return [found[kind] if kind else NO_STEP for kind in kinds]
@@ -97,7 +95,7 @@ def _variants(
 
 
 def _fit(x: np.ndarray, y: np.ndarray, seconds: np.ndarray) -> np.ndarray:
-    """Fits no more terms than the points can settle, none negative, for the least relative error."""
+    """Fits the terms that the points can settle, none negative, for the least relative error."""
     terms, used = _terms(x, y), [0]
     for term in (3, 2, 1):
         columns = terms[:, [*used, term]]

@@ -116,7 +116,9 @@ def _divide(
     for node in active:
         if node.loop is not None:
             inner = node.loop
-            yield from _divide(inner.nodes, inner.outputs, channels, products, runs * (inner.trips or 1))
+            yield from _divide(
+                inner.nodes, inner.outputs, channels, products, runs * (inner.trips or 1)
+            )
         if node in leads or node.loop is not None or not node.outputs[0].is_static():
             continue
         product, is_plain = products.get(node), can_repeat(node)

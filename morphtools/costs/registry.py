@@ -3,6 +3,7 @@
 from morphtools.costs import parameters, roofline
 from morphtools.costs.bilinear import by_product, summed
 from morphtools.costs.cost import CostKind
+from morphtools.costs.measured_time import MeasuredTime
 from morphtools.costs.tpu_cycles import TpuCycles
 
 COSTS = {
@@ -12,4 +13,5 @@ COSTS = {
     "bit_ops": by_product("bit operations", lambda each: (each.bits * each.repeats, 0, 0, 0)),
     "latency": summed("ns", roofline.charges),
     "tpu_cycles": CostKind("cycles", TpuCycles),
+    "time": CostKind("ns", MeasuredTime),
 }

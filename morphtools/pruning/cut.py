@@ -14,6 +14,7 @@ from morphtools.errors import cause_of
 from morphtools.frontend.keras_adapter import KerasGraph
 from morphtools.keras_compat import libraries, replay
 from morphtools.keras_compat.protocols import Model
+from morphtools.pruning import timed
 from morphtools.pruning.made_up_inputs import noise
 from morphtools.pruning.result import Result, Spending
 from morphtools.selection.analysis import Analysis
@@ -50,6 +51,7 @@ def cut(
     before = _outputs(graph.model, inputs)
 
     counts = channels.counts(keep)
+    timing = timed.timing_of(analysis, keep, limits, surgery.model)
     result = Result(
         model=surgery.model,
         structure=analysis.structure(keep),
@@ -60,6 +62,7 @@ def cut(
         output_shift=_shift(before, before and _outputs(surgery.model, inputs)),
         costs={each.name: Spending(each.full, each.cost(counts), each.budget) for each in limits},
         score=analysis.ranking.name,
+        timing=timing,
     )
     return result, surgery
 

@@ -11,6 +11,7 @@ from morphtools.channels.structure import Structure
 from morphtools.errors import MorphtoolsError, RebuildError
 from morphtools.frontend import dispatch
 from morphtools.options import parse_options
+from morphtools.pruning import timed
 from morphtools.pruning.cut import cut
 from morphtools.pruning.result import Result
 from morphtools.selection.analysis import Analysis, by_weights
@@ -49,8 +50,8 @@ def prune(
             compiled, so is the result, with the optimizer's state cut to fit.
         budget: An upper bound on the cost: up to 1 a share of the model's cost, above 1 absolute.
             Or several that all hold, as in {"flops": 0.5, "params": 0.4}.
-        cost: What the budget counts: "flops", "params", "activations", "bit_ops", "latency" or
-            "tpu_cycles".
+        cost: What the budget counts: "flops", "params", "activations", "bit_ops", "latency",
+            "tpu_cycles", or "time" as measured on `runtime`, whose budget can also be as "8ms".
         score: What measures a channel's use: "gamma", "group_lasso" or "gate". By default gamma
             where a layer has one, and group_lasso elsewhere. The result's `score` says which.
         round_to: Layers that shrink keep a multiple of this many channels.
@@ -114,8 +115,8 @@ def _select(
     selector = Selector(analysis, target)
     if target.budget is None:
         return selector.alive(scores), []
-    limits = selector.limits()
-    return selector.fit(scores, np.ones(len(scores), bool), limits), limits
+    everything = np.ones(len(scores), bool)
+    return timed.settle(analysis, selector, lambda limits: selector.fit(scores, everything, limits))
 
 
 def _warn_of_shift(shift: float, only_dead: bool) -> None:

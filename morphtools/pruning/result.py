@@ -6,8 +6,9 @@ from typing import NamedTuple
 
 from rich.table import Table
 
-from morphtools._util import tables
+from morphtools._util import amounts, tables
 from morphtools.channels.structure import Structure
+from morphtools.costs.measured_time import NANOSECONDS, Timing
 from morphtools.costs.registry import COSTS
 from morphtools.errors import amount
 from morphtools.keras_compat.protocols import Model
@@ -40,6 +41,8 @@ class Result:
         history: From `shrink`, the loss, metrics, cost and strength of each epoch.
         costs: By name, the `before`, `after` and `budget` of each cost that had a budget.
         score: What ranked the channels.
+        timing: Under the cost "time", the `runtime`, the seconds `before` and `after`, and the
+            `spread` of their ratio.
     """
 
     model: Model
@@ -54,6 +57,7 @@ class Result:
     history: Sequence[Mapping[str, float]] = ()
     costs: Mapping[str, Spending] = dataclasses.field(default_factory=dict)
     score: str = ""
+    timing: Timing | None = None
 
     def _repr_html_(self) -> str:
         summary = tables.html(summary_table(self))
@@ -72,9 +76,11 @@ def summary_table(
 ) -> Table:
     """Returns the costs and metrics before and after. `unit` is for a result with no budget."""
     summary = tables.table("", "Before", "After", "Change", "Budget")
-    costs = [(COSTS[name].unit, each) for name, each in result.costs.items()]
+    costs = [(COSTS[name].unit, each) for name, each in result.costs.items() if name != "time"]
+    if result.timing is not None:
+        summary.add_row(*_time_row(result.timing, result.costs.get("time")))
     only = unit, Spending(result.cost_before, result.cost_after, result.budget)
-    for name, (before, after, budget) in costs or [only]:
+    for name, (before, after, budget) in costs or ([] if result.timing else [only]):
         label = name if name == "FLOPs" else f"Cost ({name})" if name else "Cost"
         summary.add_row(label, *_change(before, after), "" if budget is None else amount(budget))
     if params_before is not None:
@@ -86,6 +92,13 @@ def summary_table(
         else:
             summary.add_row(label, f"{old:.4g}", f"{new:.4g}", f"{new - old:+.2g}")
     return summary
+
+
+def _time_row(timing: Timing, spending: Spending | None) -> list[str]:
+    times = (amounts.duration(each * NANOSECONDS) for each in (timing.before, timing.after))
+    change = f"{timing.after / timing.before:.1%} ± {timing.spread:.1%} left"
+    budget = amounts.duration(spending.budget) if spending and spending.budget else ""
+    return [f"Time on {timing.runtime}", *times, change, budget]
 
 
 def _change(before: float, after: float) -> tuple[str, str, str]:

@@ -85,7 +85,9 @@ def of_model(graph: FlatGraph, batch: int, model: Model | None = None) -> Progra
         internals = libraries.of(subject)
         try:
             with internals.stateless():
-                outputs = replay.run(subject, keras.tree.pack_sequence_as(graph.input_specs, inputs))
+                outputs = replay.run(
+                    subject, keras.tree.pack_sequence_as(graph.input_specs, inputs)
+                )
         finally:
             internals.forget_losses(subject)
         return [each for each in keras.tree.flatten(outputs) if tf.is_tensor(each)]

@@ -52,7 +52,7 @@ def ratio(call: Call, reference: Call, clock: Clock) -> Reading:
 
 
 def side_by_side(calls: Sequence[Call], clock: Clock) -> np.ndarray:
-    """Returns the seconds of each of many ops. Each runs after the others, as it does in a model."""
+    """Returns the seconds of each of many ops. Each runs after the others, as in a model."""
     rounds: list[list[float]] = []
     end = clock() + _OP_SECONDS
     while len(rounds) < _LEAST_OP_ROUNDS or (len(rounds) < _MOST_OP_ROUNDS and clock() < end):

@@ -45,6 +45,8 @@ class TfFunction:
             run()
         except tf.errors.OpError as error:
             types = {op.type for op in function.graph.get_operations()}
-            ops = [each for each in sorted(types) if f"No registered '{each}' OpKernel" in str(error)]
+            ops = [
+                each for each in sorted(types) if f"No registered '{each}' OpKernel" in str(error)
+            ]
             raise Unsupported("it has no such kernel" if ops else cause_of(error), ops) from error
         return run

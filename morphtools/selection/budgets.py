@@ -2,7 +2,6 @@
 
 import dataclasses
 import math
-import numbers
 from collections.abc import Mapping
 
 import numpy as np
@@ -11,6 +10,7 @@ from morphtools.channels.channel_map import Axis
 from morphtools.costs.cost import Cost
 from morphtools.errors import BudgetError, MorphtoolsError, amount
 from morphtools.selection.analysis import Analysis
+from morphtools.selection.target import checked
 
 
 @dataclasses.dataclass(frozen=True)
@@ -31,12 +31,8 @@ def absolute(
     budget: float | None, full: float, unit: str, lowest: float, condition: str, advice: str
 ) -> float:
     """Returns the cost that a budget stands for, once it is known to be `lowest` or more."""
-    if isinstance(budget, bool) or not isinstance(budget, numbers.Real) or not budget > 0:
-        raise MorphtoolsError(
-            "budget must be a share of the cost, above 0 and up to 1, or an absolute cost "
-            f"above 1. Found {budget!r}."
-        )
-    target = float(budget) * full if budget <= 1 else float(budget)
+    budget = checked(budget)
+    target = budget * full if budget <= 1 else budget
     if target < lowest:
         # Rounded up, so that the share in the message is itself a budget that works.
         share = math.ceil(lowest / full * 1e4) / 1e4

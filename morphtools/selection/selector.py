@@ -2,7 +2,7 @@
 
 import bisect
 import itertools
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -46,19 +46,19 @@ class Selector:
         self, analysis: Analysis, target: Target | None = None, ranking: Ranking | None = None
     ) -> None:
         self._analysis, self._channels = analysis, analysis.channels
-        self._target = target or Target(cost=analysis.cost_name)
+        self.target = target or Target(cost=analysis.cost_name)
         self._ranking = ranking or analysis.ranking
-        self._costs = [analysis.cost_named(name) for name in self._target.costs]
-        self.widths = Widths(analysis, self._target, self._costs)
+        self._costs = [analysis.cost_named(name) for name in self.target.costs]
+        self.widths = Widths(analysis, self.target, self._costs)
 
     def limits(self) -> list[Limit]:
         """Returns the limits that the budget stands for, once they are known to be reachable."""
-        budget, condition = self._target.budget, self._target.describe_widths()
+        condition = self.target.describe_widths()
         advice = f"Raise the budget, or free the frozen channels:{self._analysis.describe_frozen()}"
         limits = []
-        for name, cost in zip(self._target.costs, self._costs, strict=True):
+        for name, cost in zip(self.target.costs, self._costs, strict=True):
             full, lowest = cost(self._channels.sizes), cost(self.widths.floors)
-            given = budget[name] if isinstance(budget, Mapping) else budget
+            given = self.target.budget_of(name)
             most = budgets.absolute(given, full, COSTS[name].unit, lowest, condition, advice)
             limits.append(Limit(name, cost, full, min(most, full)))
         return limits

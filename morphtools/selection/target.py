@@ -1,12 +1,16 @@
 """What a cut aims for."""
 
 import dataclasses
+import numbers
 from collections.abc import Mapping
 
+from morphtools._util import amounts
 from morphtools.errors import MorphtoolsError, check_count
 
-# One budget, or one for each of several costs, by name.
-Budget = float | Mapping[str, float]
+# One budget, or one for each of several costs, by name. Text is a time, such as "8ms".
+Budget = float | str | Mapping[str, float | str]
+
+_IN_NANOSECONDS = ("time", "latency")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -32,6 +36,25 @@ class Target:
             raise MorphtoolsError(
                 'Expected budgets such as {"flops": 0.5, "params": 0.4}, found none.'
             )
+        for name in self.costs if self.budget is not None else ():
+            self.budget_of(name)  # Now, because a cost may take minutes to measure.
+
+    def budget_of(self, cost: str) -> float:
+        """Returns the budget of one of `costs` as a number: a share, or in the cost's unit."""
+        given = self.budget[cost] if isinstance(self.budget, Mapping) else self.budget
+        try:
+            time = amounts.nanoseconds(given)
+        except ValueError as error:
+            raise MorphtoolsError(f"The budget {given!r} is no time: {error}.") from None
+        if time is None:
+            return checked(given)
+        if cost not in _IN_NANOSECONDS:
+            raise MorphtoolsError(
+                f'The budget {given!r} is a time, but the cost is {cost!r}. Choose cost="time".'
+            )
+        if time <= 1:
+            raise MorphtoolsError(f"A budget of time must be above 1ns, found {given!r}.")
+        return time
 
     @property
     def costs(self) -> list[str]:
@@ -45,3 +68,13 @@ class Target:
         rules = {"round_to": self.round_to, "min_width": self.min_width}
         listed = " and ".join(f"{name}={value}" for name, value in rules.items() if value > 1)
         return listed and f" with {listed}"
+
+
+def checked(budget: object) -> float:
+    """Returns a budget that is a number above 0, and raises for any other."""
+    if isinstance(budget, bool) or not isinstance(budget, numbers.Real) or not float(budget) > 0:
+        raise MorphtoolsError(
+            "budget must be a share of the cost, above 0 and up to 1, or an absolute cost "
+            f"above 1. Found {budget!r}."
+        )
+    return float(budget)
