@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from morphtools.io.load import load
     from morphtools.io.restore import restore
     from morphtools.keras_compat.gates import Gate, gate
-    from morphtools.pruning.prune import prune
+    from morphtools.one_shot.prune import prune
     from morphtools.pruning.result import Result
     from morphtools.regularizer.regularizer import Regularizer
     from morphtools.report.callback import callback
@@ -60,7 +60,7 @@ _HOMES = {
     "gate": "keras_compat.gates",
     "load": "io.load",
     "profile": "inspection.profile",
-    "prune": "pruning.prune",
+    "prune": "one_shot.prune",
     "restore": "io.restore",
     "shrink": "training.shrink",
 }

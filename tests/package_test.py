@@ -53,8 +53,8 @@ class PackageTest(absltest.TestCase):
     def test_each_package_imports_only_from_those_before_it(self):
         order = """
             errors options _util tpu_util graph keras_compat frontend channels runtimes costs
-            selection surgery io regularizer pruning cloud inspection report training extend demo
-            cli v1
+            selection surgery calibration io regularizer pruning cloud inspection report one_shot
+            training extend demo cli v1
         """.split()  # noqa: SIM905
         source = ROOT / "morphtools"
         for path in source.rglob("*.py"):

@@ -1,6 +1,5 @@
 """Measures a model on unlabelled examples once, for any number of cuts."""
 
-import contextlib
 import math
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -10,7 +9,7 @@ import numpy as np
 
 from morphtools._util.progress_bar import ProgressBar
 from morphtools.calibration import output_loss
-from morphtools.calibration.data_ranking import Readers
+from morphtools.calibration.data_ranking import DataRanking, Readers
 from morphtools.calibration.examples import Examples
 from morphtools.calibration.measurement import Measurement
 from morphtools.calibration.refit import Refit, Traced
@@ -37,19 +36,11 @@ class Shift(NamedTuple):
 
 
 class Calibration:
-    """The measurements of one analysed model.
+    """The measurements of one analysed model. If its ranking is a `DataRanking`, this ranks."""
 
-    Args:
-        ranks: Whether to work `scores` out. Without them it can still refit.
-
-    Attributes:
-        scores: The harm of removing each channel.
-    """
-
-    def __init__(
-        self, analysis: Analysis, examples: Examples, bar: ProgressBar, ranks: bool = True
-    ) -> None:
+    def __init__(self, analysis: Analysis, examples: Examples, bar: ProgressBar) -> None:
         self._examples, self._bar = examples, bar
+        ranks = isinstance(ranking := analysis.ranking, DataRanking)
         size = examples.fixed_batch_size or _batch_size(analysis.graph, examples)
         self._specs, self._batches = examples.specs(size, leaves_open=True), examples.batches(size)
         self._given = given = self._traced(analysis.graph.model)
@@ -59,12 +50,17 @@ class Calibration:
         with bar.phase(f"Measuring on {examples.count} examples") as step:
             measured.run(examples, self._batches, lambda: step(1 / len(self._batches)))
         self._rows, self._outputs = measured.rows, measured.outputs
-        has_offset = {key for key in readers.channels if given.offsets(given.maps[key])}
-        with bar.phase("Ranking the channels") if ranks else contextlib.nullcontext(float) as step:
-            self.scores = readers.harms(measured, has_offset, examples.count, step)
+        if isinstance(ranking, DataRanking):
+            has_offset = {key for key in readers.channels if given.offsets(given.maps[key])}
+            with bar.phase("Ranking the channels") as step:
+                ranking.rank(readers.harms(measured, has_offset, examples.count, step))
 
-    def refit(self, surgery: Surgery) -> Shift:
-        """Refits a cut of the model, unless that leaves it worse on the examples held out."""
+    def refit(self, surgery: Surgery) -> float:
+        """Refits a cut of the model, unless that leaves it worse on the examples held out.
+
+        Returns:
+            How far the outputs on those have moved, as `Result.output_shift`.
+        """
         cut = self._traced(surgery.model)
         refit = Refit(self._given, cut, surgery, self._rows)
         before = self._shift(cut)
@@ -73,7 +69,7 @@ class Calibration:
         after = self._shift(cut)
         helps = after.loss < before.loss
         refit.finish(keeps=helps)
-        return after if helps else before
+        return (after if helps else before).largest
 
     def _traced(self, model: Model) -> Traced:
         return Traced(keras_adapter.trace_at(model, self._specs))
@@ -82,7 +78,10 @@ class Calibration:
         loss, changes, sizes = 0.0, [], []
         for outputs in self._held_out_outputs(cut):
             loss += sum(output_loss.distance(old, new.tensor) for old, new in outputs)
-            pairs = [[np.float32(each.returned) * old.weights for each in (old, new)] for old, new in outputs]
+            pairs = [
+                [np.float32(each.returned) * old.weights for each in (old, new)]
+                for old, new in outputs
+            ]
             changes.append([np.abs(new - old).max(initial=0) for old, new in pairs])
             sizes.append([np.abs(old).max(initial=0) for old, _ in pairs])
         if len({len(each) for each in changes}) > 1 or not changes[0]:
@@ -108,7 +107,9 @@ class Calibration:
                 for function in functions
             )
             # As in a detector, a shape may depend on the values.
-            yield [(a, b) for a, b in zip(old, new, strict=True) if a.tensor.shape == b.tensor.shape]
+            yield [
+                (a, b) for a, b in zip(old, new, strict=True) if a.tensor.shape == b.tensor.shape
+            ]
 
 
 def _head(tensor: object, count: int) -> np.ndarray:

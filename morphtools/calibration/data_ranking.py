@@ -13,7 +13,6 @@ from morphtools.costs.network import Network
 from morphtools.graph.flat import Weight
 from morphtools.selection.ranking import Coverage
 
-NAME = "data"
 # The second moment of more inputs than this would take too much memory and time.
 MOST_INPUTS = 6144
 
@@ -21,7 +20,7 @@ MOST_INPUTS = 6144
 class DataRanking:
     """A `Ranking`, which has its scores once `rank` has been called."""
 
-    name, threshold, compares_across_layers = NAME, 0.0, True
+    name, threshold, compares_across_layers = "data", 0.0, True
 
     def __init__(self, network: Network) -> None:
         self.coverage = Coverage(network.made_groups, "convolution or dense layer")
@@ -94,7 +93,9 @@ class Readers:
         for weight in self.others:
             entries = np.nan_to_num(measured.get(id(weight.variable), np.zeros(weight.shape)))
             for index, axis in self._network.channels.weights[weight].items():
-                np.add.at(harms, axis.ids, entries.sum(tuple(np.delete(range(entries.ndim), index))))
+                np.add.at(
+                    harms, axis.ids, entries.sum(tuple(np.delete(range(entries.ndim), index)))
+                )
                 counts[axis.ids] += 1
         return np.where(self._has_others, harms / np.maximum(counts, 1), 0)
 

@@ -97,7 +97,7 @@ class Measurement:
             seed, count = (tf.compat.v1.placeholder(tf.int32, shape) for shape in ([2], []))
             tensors = [each.tensor for each in self.outputs]
             probes = [
-                _first(count, output_loss.random_gradient(each, seed + [0, index]))
+                _first(count, output_loss.random_gradient(each, seed + tf.constant([0, index])))
                 for index, each in enumerate(self.outputs)
             ]
             weights = {id(v): h for v in self._others if (h := _handle(v, handles)) is not None}

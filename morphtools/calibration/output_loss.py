@@ -5,7 +5,7 @@ output's variance. Positions that are padding do not count.
 """
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import keras
@@ -13,7 +13,6 @@ import tensorflow as tf
 
 from morphtools.errors import MorphtoolsError
 from morphtools.frontend.keras_adapter import KerasGraph
-from morphtools.graph.flat import Value
 from morphtools.keras_compat import libraries
 
 _TINY = 1e-12

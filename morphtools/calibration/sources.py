@@ -30,7 +30,7 @@ class Pool(NamedTuple):
 
 def read(data: Any, input_count: int, rng: np.random.Generator) -> list[Pool]:
     """Returns the examples in `data`, or a random part of them if there are very many."""
-    if isinstance(data, str | bytes) or not hasattr(data, "__len__") and not _is_stream(data):
+    if isinstance(data, str | bytes) or (not hasattr(data, "__len__") and not _is_stream(data)):
         raise MorphtoolsError(
             "data must be what predict takes: arrays, a list of texts, a batched dataset or a "
             f"generator. Found {type(data).__name__}."

@@ -1,1 +1,1 @@
-"""`prune`: one cut, with no training."""
+"""One cut of a model, and its result."""

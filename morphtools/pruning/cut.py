@@ -10,6 +10,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
+from morphtools._util import gc_pause
 from morphtools.errors import cause_of
 from morphtools.frontend.keras_adapter import KerasGraph
 from morphtools.keras_compat import libraries, replay
@@ -27,14 +28,16 @@ from morphtools.surgery.surgery import Surgery
 _COMPARED_EXAMPLES = 3
 
 
+@gc_pause.paused()
 def cut(
     analysis: Analysis[KerasGraph, Ranking],
     keep: np.ndarray,
     limits: Sequence[Limit],
     dead: np.ndarray | None = None,
     inputs: Any = None,
+    compares: bool = True,
 ) -> tuple[Result, Surgery]:
-    """Removes the channels outside `keep`, and compares outputs on `inputs`, or on noise.
+    """Removes the channels outside `keep`, and if it `compares` does so on `inputs` or noise.
 
     What the channels of the mask `dead` passed on is folded into the layers that read them.
     """
@@ -48,7 +51,7 @@ def cut(
             bias_correction.fold(analysis.network, ~keep & dead, noise(graph), surgery)
     ungating.fold(surgery)
     inputs = noise(graph, _COMPARED_EXAMPLES, seed=1) if inputs is None else inputs
-    before = _outputs(graph.model, inputs)
+    before = _outputs(graph.model, inputs) if compares else []
 
     counts = channels.counts(keep)
     timing = timed.timing_of(analysis, keep, limits, surgery.model)
@@ -76,7 +79,7 @@ def _outputs(model: Model, inputs: Any) -> list[np.ndarray]:
         warnings.warn(
             f"Model {model.name!r} does not run on this device with made-up inputs, so how far the "
             f"cut moved its outputs is unknown: {cause_of(error)}",
-            stacklevel=4,
+            stacklevel=7,
         )
         return []
     finally:

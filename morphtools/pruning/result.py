@@ -23,6 +23,14 @@ class Spending(NamedTuple):
     budget: float | None
 
 
+class Point(NamedTuple):
+    """One model that `max_drop` tried: its cost as a share and as a number, and its metrics."""
+
+    share: float
+    cost: float
+    metrics: Mapping[str, float]
+
+
 @dataclasses.dataclass(frozen=True)
 class Result:
     """A smaller model, and what making it changed.
@@ -36,13 +44,17 @@ class Result:
         frozen: The channels that could not be pruned: their `layers`, `reason` and `cost_share`.
         output_shift: How far the cut moved the outputs: the largest change of an output, over
             that output's largest magnitude. Around 1e-6 or less means that it changed nothing.
-        metrics_before: From `shrink`, the given model's loss and metrics on the validation data.
+        metrics_before: The given model's loss and metrics on the validation data.
         metrics_after: The same for `model`.
         history: From `shrink`, the loss, metrics, cost and strength of each epoch.
         costs: By name, the `before`, `after` and `budget` of each cost that had a budget.
         score: What ranked the channels.
         timing: Under the cost "time", the `runtime`, the seconds `before` and `after`, and the
             `spread` of their ratio.
+        held_out: From `prune` with data, on how many examples that were not fitted the shift was
+            measured.
+        metric: With `max_drop`, the name of the metric that it bounds.
+        curve: With `max_drop`, the `share`, `cost` and `metrics` of each model tried, by cost.
     """
 
     model: Model
@@ -58,15 +70,20 @@ class Result:
     costs: Mapping[str, Spending] = dataclasses.field(default_factory=dict)
     score: str = ""
     timing: Timing | None = None
+    held_out: int = 0
+    metric: str = ""
+    curve: Sequence[Point] = ()
 
     def _repr_html_(self) -> str:
         summary = tables.html(summary_table(self))
+        summary += tables.html(curve_table(self)) if self.curve else ""
         return summary + self.structure._repr_html_() + tables.paragraphs(remarks(self))
 
 
 def remarks(result: Result) -> list[str]:
     """Returns the lines that go under a result's tables."""
-    shift = f"The cut moved the outputs by {result.output_shift:.1e}, relative."
+    where = f", on {result.held_out} examples that were not fitted" if result.held_out else ""
+    shift = f"The cut moved the outputs by {result.output_shift:.1e}, relative{where}."
     ranked = [f"The channels were ranked by {result.score}."] if result.score else []
     return [shift, *ranked, *(f"Kept whole: {each}." for each in result.frozen)]
 
@@ -92,6 +109,15 @@ def summary_table(
         else:
             summary.add_row(label, f"{old:.4g}", f"{new:.4g}", f"{new - old:+.2g}")
     return summary
+
+
+def curve_table(result: Result) -> Table:
+    """Returns the models that `max_drop` tried."""
+    curve = tables.table("Budget", "Cost", result.metric, "")
+    for share, cost, metrics in result.curve:
+        chosen = "chosen" if cost == result.cost_after else ""
+        curve.add_row(f"{share:.3f}", amount(cost), f"{metrics[result.metric]:.4g}", chosen)
+    return curve
 
 
 def _time_row(timing: Timing, spending: Spending | None) -> list[str]:

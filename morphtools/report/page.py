@@ -9,7 +9,7 @@ from markupsafe import Markup
 
 from morphtools._util import files, tables
 from morphtools.errors import MorphtoolsError
-from morphtools.pruning.result import Result, summary_table
+from morphtools.pruning.result import Result, curve_table, summary_table
 from morphtools.report import charts
 from morphtools.report.cpu_latency import Latency
 
@@ -24,7 +24,7 @@ class Course:
     """What a report shows besides a result.
 
     Attributes:
-        costs: Steps, each with the cost from then on.
+        costs: Steps, each with the cost from then on. Empty if nothing was trained.
         scores: What ranked each channel, and infinity for those that cannot be pruned.
         keep: The mask of channels that stayed.
         data: What the result's metrics were measured on.
@@ -72,8 +72,10 @@ def write(folder: str, result: Result, course: Course) -> None:
         result=result,
         course=course,
         summary=Markup(tables.html(summary)),
+        curve=Markup(tables.html(curve_table(result)) if result.curve else ""),
         figures=[
-            _cost_chart(result, course),
+            _cost_chart(result, course) if course.costs else "",
+            _curve_chart(result) if result.curve else "",
             *_metric_charts(result, course.data),
             charts.histogram("Channels by score", course.score_name, spread),
         ],
@@ -88,6 +90,12 @@ def _cost_chart(result: Result, course: Course) -> Markup:
     if result.budget is not None:
         series["budget"] = [(step, scale * result.budget) for step in (0, course.costs[-1][0])]
     return charts.lines("Cost, in percent", "step", series, floor=0)
+
+
+def _curve_chart(result: Result) -> Markup:
+    points = [(100 * each.share, each.metrics[result.metric]) for each in result.curve]
+    chosen = 100 * result.cost_after / result.cost_before, result.metrics_after[result.metric]
+    return charts.lines(result.metric, "cost, in percent", {"tried": points, "chosen": [chosen]})
 
 
 def _metric_charts(result: Result, data: str) -> list[Markup]:

@@ -1,0 +1,1 @@
+"""`prune`: a smaller model with no training."""
