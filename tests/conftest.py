@@ -1,5 +1,6 @@
 import collections
 import gc
+import importlib.util
 
 from absl import flags
 
@@ -8,6 +9,9 @@ from tests import devices  # noqa: F401
 
 # absltest.main would parse the flags that create_tempdir reads.
 flags.FLAGS.mark_as_parsed()
+
+# KerasHub needs an older Keras, so `make test-hub` runs these in an environment of their own.
+collect_ignore = [] if importlib.util.find_spec("keras_hub") else ["hub"]
 
 # With --quick, each parameterized test of these files runs one case in so many. The catalogue has
 # more properties than that, so every model is still used in each library.

@@ -12,6 +12,7 @@ import numpy as np
 from morphtools.channels import layouts, product_rule, reshape_rule, slice_rules
 from morphtools.channels.tracker import Axes, Tracker, known_shape, on
 from morphtools.graph.flat import FUSED_NORM_OPS, PRODUCT_OPS, Node
+from morphtools.graph.shape_arithmetic import fold
 
 Rule = Callable[[Tracker, Node], Axes]
 RULES: dict[str, Rule] = {}
@@ -63,7 +64,7 @@ def _select(tracker: Tracker, node: Node) -> Axes:
     return elementwise(tracker, node) if is_full else tracker.freeze_inputs(node)
 
 
-@rule("Shape", "Size")
+@rule("Rank", "Shape", "Size")
 def _reads_no_values(tracker: Tracker, node: Node) -> Axes:
     return {}
 
@@ -180,7 +181,7 @@ def _reduce(tracker: Tracker, node: Node) -> Axes:
 
 @rule("Transpose")
 def _transpose(tracker: Tracker, node: Node) -> Axes:
-    permutation = node.inputs[1].constant()
+    permutation = fold(node.inputs[1])
     if permutation is None:
         return tracker.freeze_inputs(node)
     order = (permutation % len(permutation)).tolist()

@@ -112,7 +112,7 @@ def parser() -> argparse.ArgumentParser:
         flag("--json", action="store_true", help="print JSON")
 
     for flag in (prune, explain, check):
-        flag("--score", type=str.lower, default="gamma", help="gamma, group_lasso or gate")
+        flag("--score", type=str.lower, help="gamma, group_lasso or gate. By default it is chosen")
         flag(
             "--cost",
             type=str.lower,

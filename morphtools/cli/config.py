@@ -82,7 +82,7 @@ class RunConfig(pydantic.BaseModel):
     round_to: Count = Target.round_to
     min_width: Count = Target.min_width
     cost: Keyword = Target.cost
-    score: Keyword = "gamma"
+    score: Keyword | None = None
     method: Annotated[_Method | None, pydantic.BeforeValidator(keyword)] = None
     distill: bool | None = None
     l1_fraction: Number | None = None

@@ -51,7 +51,7 @@ class LayerFacts:
     def _add(self, call: Call) -> None:
         layer = call.layer
         weights = weight_roles.label(layer, self._weights)
-        held = f"held by {call.name!r} ({type(layer).__name__})"
+        held = f"held by {call.name!r} ({type(call.parent if call.is_part else layer).__name__})"
         if (obstacle := layer_kinds.obstacle(layer)) is not None:
             self.held_layers.setdefault(call.name, f"{held}, {obstacle}")
             self.pins.append(Pin(f"{held}, {obstacle}", call.inputs + call.outputs, weights))

@@ -23,7 +23,7 @@ KERNEL_OPS = (
 CONTRACTION_OPS = ("BatchMatMulV2", "BatchMatMulV3", "Einsum")
 PRODUCT_OPS = frozenset((*KERNEL_OPS, *CONTRACTION_OPS))
 # Ops that read the shape of their input, and none of its values.
-SHAPE_READERS = ("OnesLike", "Shape", "Size", "ZerosLike")
+SHAPE_READERS = ("OnesLike", "Rank", "Shape", "Size", "ZerosLike")
 FUSED_NORM_OPS = ("FusedBatchNorm", "FusedBatchNormV2", "FusedBatchNormV3")
 
 

@@ -37,6 +37,8 @@ def fold(value: Value) -> np.ndarray | None:
         if shape is None or None in shape:
             return None
         return np.array(shape if node.type == "Shape" else np.prod(shape), int)
+    if node.type == "Rank" and node.inputs[0].shape is not None:
+        return np.array(len(node.inputs[0].shape))
     if node.is_activation or node.weight is not None:
         return None
     if node.type not in _ARITHMETIC and node.type not in _BY_ATTRIBUTES:

@@ -43,6 +43,10 @@ def find(network: Network, role: str) -> dict[int, str]:
             groups = none.union(*(unscaled.get(each, none) for each in node.inputs))
             if node.type in FUSED_NORM_OPS and node.inputs[1] in scales:
                 groups = none
+            elif node.table is not None or (
+                node.type == "AddV2" and any(map(_varies, node.inputs))
+            ):
+                groups = groups_in(output)
             elif node.type == "Mul":
                 # A product is zero wherever either factor is.
                 for factor in node.inputs:
@@ -50,3 +54,8 @@ def find(network: Network, role: str) -> dict[int, str]:
                         groups -= groups_in(factor) - unscaled.get(factor, none)
             unscaled[output] = groups
     return bypassing
+
+
+def _varies(value: Value) -> bool:
+    """Returns whether this is a table of positions or the like, which no bias could take over."""
+    return not value.node.is_activation and sum(size != 1 for size in value.shape or ()) > 1

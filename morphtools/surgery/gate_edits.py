@@ -24,7 +24,7 @@ _HOMOGENEOUS = ("linear", "relu", "leaky_relu")
 def add_gates(model: Model, *, input_shape: Any = None, **gate_options: Any) -> Any:
     """Returns a copy of a model with a gate on every layer that could shrink, for score="gate".
 
-    A gate follows each batch norm, and each convolution or dense layer that has none after it.
+    A gate follows each batch or group norm, and each convolution or dense layer that has none after it.
     In inference a new gate scales its channels by 0.92, so the copy needs some training.
 
     Args:
@@ -48,14 +48,13 @@ def gated_copy(graph: KerasGraph, **gate_options: Any) -> Surgery:
     libraries.gate_class(libraries.is_tf_keras(graph.model))(**gate_options)  # Checks them.
     added: dict[int, Edit] = {}
     for call in graph.leaves():
-        layer, is_norm = call.layer, layer_kinds.is_batch_norm(call.layer)
+        layer, is_norm = call.layer, _is_norm(call.layer)
         if not call.outputs or not (is_norm or layer_kinds.has_kernel(layer) or _is_einsum(layer)):
             continue
         if layer_kinds.FOLLOWER in vars(layer) and not _has_spent_follower(layer):
             continue
         if all(
-            isinstance(reader, gates.GateMixin)
-            or (not is_norm and layer_kinds.is_batch_norm(reader))
+            isinstance(reader, gates.GateMixin) or (not is_norm and _is_norm(reader))
             for reader in readers[call.outputs[0]]
         ):
             continue
@@ -72,6 +71,11 @@ def gated_copy(graph: KerasGraph, **gate_options: Any) -> Surgery:
             "output channels that could be removed."
         )
     return copy(graph, channels, added)
+
+
+def _is_norm(layer: Any) -> bool:
+    """Returns whether a layer would undo a gate before it."""
+    return layer_kinds.is_batch_norm(layer) or layer_kinds.kind(layer) == "GroupNormalization"
 
 
 def _is_einsum(layer: Layer) -> bool:

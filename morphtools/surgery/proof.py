@@ -45,8 +45,8 @@ def mismatch(
     scopes = {call.name for call in calls} & graph.code
     scopes |= {name for name in graph.code if name.rpartition("/")[0] in scopes}
     before, now = (_by_layer(each.nodes, scopes) for each in (graph, after))
-    for name, old in before.items():
-        new = now[name]
+    for name in [*before, *(now.keys() - before.keys())]:
+        old, new = before[name], now[name]
         # A reshape with one size open takes any width, and may then mix channels with positions.
         planned = {shapes.of(n.outputs[0]) for n in old if n.type == "Reshape" and n.is_activation}
         is_same = (

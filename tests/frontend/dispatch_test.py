@@ -86,7 +86,7 @@ class EagerKindsTest(parameterized.TestCase, tf.test.TestCase):
         regularizer.detach()
         self.assertEqual(model.evaluate(*data, verbose=0), 0)
         if type(model).__name__ == "Net":
-            with self.assertRaisesRegex(mt.MorphtoolsError, "'net' reaches a weight through a"):
+            with self.assertRaisesRegex(mt.MorphtoolsError, "'net.*' reaches a weight through a"):
                 mt.prune(model)
 
     def test_function_needs_a_shape_and_has_no_losses(self):

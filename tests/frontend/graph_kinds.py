@@ -166,7 +166,7 @@ def _rare_functions(x):
 def _rare_moves(x):
     x = tf.stack(tf.unstack(tf.reverse(x, [1]), axis=2), 1)
     x = tf.gather(tf.pad(x, [[0, 0], [1, 0], [0, 0], [0, 0]], constant_values=1), range(4), axis=1)
-    return tf.nn.log_softmax(x, axis=1)
+    return tf.nn.log_softmax(x, axis=1) * tf.cast(tf.raw_ops.Rank(input=x), x.dtype)
 
 
 GRAPH_ONLY_MODELS = {
