@@ -10,8 +10,13 @@ import math
 from collections.abc import Sequence
 
 import numpy as np
+import scipy.linalg
+from scipy.linalg import blas
 
-_DAMPING = 0.01
+from morphtools.calibration.moments import mirrored
+
+# Shares of the mean diagonal: for H, and against rounding in G.
+_DAMPING, _JITTER = 0.01, 1e-3
 # Each round removes this share of the channels, chosen one by one among twice as many.
 _ROUND_SHARE, _SMALLEST_ROUND = 1 / 24, 8
 
@@ -23,7 +28,7 @@ class Block:
     Attributes:
         inverse: P.
         weights: W times a square root of G.
-        channels: The channel of each row.
+        channels: The channel of each row, or -1 for one that has gone or must stay.
     """
 
     inverse: np.ndarray
@@ -35,31 +40,36 @@ class Block:
         cls, inputs: np.ndarray, kernel: np.ndarray, gradients: np.ndarray, channels: np.ndarray
     ) -> "Block":
         """Takes H, W and G. The channel of a row that must stay is -1."""
-        damping = _DAMPING * (np.trace(inputs) / len(inputs) or np.finfo(np.float32).tiny)
-        inputs[np.diag_indices_from(inputs)] += damping
-        values, vectors = np.linalg.eigh(gradients)
-        root = vectors * np.sqrt(np.maximum(values, 0))
-        return cls(np.linalg.inv(inputs), kernel @ root, channels).only(channels >= 0)
+        root = scipy.linalg.cholesky(_damped(gradients, _JITTER), lower=True, check_finite=False)
+        # The transpose is the same matrix, in the order in which LAPACK needs no copy.
+        factor = scipy.linalg.cholesky(_damped(inputs, _DAMPING).T, False, True, False)
+        upper = scipy.linalg.lapack.dpotri(factor, overwrite_c=True)[0]
+        inverse = mirrored(upper)
+        return cls(inverse, np.ascontiguousarray(kernel @ root), channels.copy()).compact()
 
     def only(self, rows: np.ndarray) -> "Block":
-        """Returns the block in which the rows outside a mask stay for good."""
-        if rows.all():
-            return self
-        return Block(self.inverse[rows][:, rows], self.weights[rows], self.channels[rows])
+        """Returns a copy in which the rows outside a mask stay for good."""
+        kept = np.flatnonzero(rows & (self.channels >= 0))
+        return Block(self.inverse[np.ix_(kept, kept)], self.weights[kept], self.channels[kept])
 
-    def without(self, rows: np.ndarray) -> "Block":
-        """Returns the block after the rows of a mask have gone, and the others were refitted."""
-        if not rows.any():
-            return self
-        gone, rest = self.inverse[rows], self.only(~rows)
-        shares = np.linalg.solve(gone[:, rows], gone[:, ~rows]).T
-        np.subtract(rest.inverse, shares @ gone[:, ~rows], out=rest.inverse)
-        np.subtract(rest.weights, shares @ self.weights[rows], out=rest.weights)
-        return rest
+    def compact(self) -> "Block":
+        """Returns the block without the rows that have gone, once they are worth a copy."""
+        is_left = self.channels >= 0
+        return self.only(is_left) if is_left.sum() < 0.6 * len(is_left) else self
+
+    def remove(self, rows: np.ndarray) -> None:
+        """Takes the rows of a mask out in place, and refits the others."""
+        rows = rows & (self.channels >= 0)
+        if rows.any():
+            gone = self.inverse[rows]
+            shares = np.linalg.inv(gone[:, rows]) @ gone
+            for matrix in (self.weights, self.inverse):
+                blas.dgemm(-1, matrix[rows].T, shares.T, 1, matrix.T, trans_b=1, overwrite_c=1)
+            self.channels[rows] = -1
 
     def add_harms(self, harms: np.ndarray) -> None:
         """Adds what removing each channel alone would do."""
-        order = np.argsort(self.channels, kind="stable")
+        order = np.argsort(self.channels, kind="stable")[(self.channels < 0).sum() :]
         found, starts, counts = np.unique(self.channels[order], True, return_counts=True)
         for count in set(counts.tolist()):
             rows = order[starts[counts == count, None] + np.arange(count)]
@@ -67,6 +77,12 @@ class Block:
             squares = weights @ weights.swapaxes(1, 2)
             inverses = self.inverse[rows[:, :, None], rows[:, None]]
             harms[found[counts == count]] += np.linalg.solve(inverses, squares).trace(0, 1, 2)
+
+
+def _damped(moment: np.ndarray, share: float) -> np.ndarray:
+    mean = max(np.trace(moment) / len(moment), np.finfo(np.float32).tiny)
+    moment[np.diag_indices_from(moment)] += share * mean
+    return moment
 
 
 def harms_in_turn(blocks: Sequence[Block], extra: np.ndarray) -> np.ndarray:
@@ -91,8 +107,11 @@ def harms_in_turn(blocks: Sequence[Block], extra: np.ndarray) -> np.ndarray:
             turns.append(channel := int(now.argmin()))
             harms.append(now[channel])
             is_tried[channel] = is_left[channel] = False
-            tried = [block.without(block.channels == channel) for block in tried]
-        blocks = [block.without(~is_left[block.channels]) for block in blocks]
+            for block in tried:
+                block.remove(block.channels == channel)
+        for block in blocks:
+            block.remove(~is_left[block.channels])
+        blocks = [block.compact() for block in blocks]
     rising = np.maximum.accumulate(np.maximum(harms, np.finfo(np.float32).tiny))
     return (rising * (1 + 1e-9 * np.arange(len(rising))))[np.argsort(turns)]
 

@@ -1,9 +1,10 @@
 """Running first and second moments of rows."""
 
 import numpy as np
+from scipy.linalg import blas
 
 # Rows are multiplied this many at a time, since each product rewrites a large matrix.
-_BLOCK_ROWS = 2048
+_BLOCK_ROWS, _STRIP = 1024, 128
 
 
 class Moments:
@@ -32,11 +33,12 @@ class Moments:
         x, y = self.means()
         xx, xy = (np.divide(each, self.count, dtype=np.float64) for each in self._sums[2:])
         offset = x - self._origin
-        xx -= offset.swapaxes(1, 2) * offset
-        xy -= offset.swapaxes(1, 2) * y
-        if not centred:
-            xx += x.swapaxes(1, 2) * x
-            xy += x.swapaxes(1, 2) * y
+        xy -= (offset if centred else -self._origin).swapaxes(1, 2) * y
+        for matrix, shift, mean in zip(xx, offset[:, 0], x[:, 0], strict=True):
+            if matrix.size:
+                blas.dsyr(-1, shift, a=matrix.T, overwrite_a=1)
+                blas.dsyr(0 if centred else 1, mean, a=matrix.T, overwrite_a=1)
+                mirrored(matrix.T)
         return xx, xy
 
     def _flush(self) -> None:
@@ -47,9 +49,22 @@ class Moments:
         if not self._sums:
             # Sums around a point near the mean lose little to single precision.
             self._origin = x.mean(1, keepdims=True)
+            groups, _, inputs = x.shape
+            self._sums = [np.zeros((groups, 1, each.shape[2])) for each in (x, y)]
+            self._sums += [np.zeros((groups, inputs, each.shape[2]), "f4") for each in (x, y)]
         x -= self._origin
-        sums = [each.sum(1, np.float64, keepdims=True) for each in (x, y)]
-        sums += [x.swapaxes(1, 2) @ x, x.swapaxes(1, 2) @ y]
-        for total, earlier in zip(sums, self._sums, strict=False):
-            total += earlier
-        self._sums = sums
+        self._sums[0] += x.sum(1, np.float64, keepdims=True)
+        self._sums[1] += y.sum(1, np.float64, keepdims=True)
+        self._sums[3] += x.swapaxes(1, 2) @ y
+        for rows, total in zip(x, self._sums[2], strict=True):
+            if total.size:  # One triangle, and in place, since the matrix is large.
+                blas.ssyrk(1, rows.T, 1, total.T, overwrite_c=1)
+
+
+def mirrored(upper: np.ndarray) -> np.ndarray:
+    """Completes a symmetric matrix in Fortran's order in place, and returns it in C's order."""
+    for start in range(0, len(upper), _STRIP):
+        strip = slice(start, start + _STRIP)
+        upper[strip, strip] = np.triu(upper[strip, strip]) + np.triu(upper[strip, strip], 1).T
+        upper[strip.stop :, strip] = upper[strip, strip.stop :].T
+    return upper.T

@@ -75,10 +75,10 @@ class Regression:
         slope = np.zeros_like(self.slope)
         for group, (xx, xy) in enumerate(zip(*self._second, strict=True)):
             if xx.size and (variance := np.trace(xx) / len(xx)) > 0:
-                damped = xx.copy()
+                damped = xx.astype(np.float32)
                 damped[np.diag_indices_from(xx)] += penalty * variance
                 # The transpose is the same matrix, in the order in which LAPACK needs no copy.
-                factor, failed = scipy.linalg.lapack.dpotrf(damped.T, overwrite_a=True)
-                slope[group] = 0 if failed else scipy.linalg.cho_solve((factor, False), xy)
+                factor, failed = scipy.linalg.lapack.spotrf(damped.T, clean=0, overwrite_a=1)
+                slope[group] = 0 if failed else scipy.linalg.lapack.spotrs(factor, xy)[0]
         inputs, errors = self._moments.means()
         return slope, np.asarray((errors - inputs @ slope) * self._has_intercept, np.float32)

@@ -24,8 +24,8 @@ _HOMOGENEOUS = ("linear", "relu", "leaky_relu")
 def add_gates(model: Model, *, input_shape: Any = None, **gate_options: Any) -> Any:
     """Returns a copy of a model with a gate on every layer that could shrink, for score="gate".
 
-    A gate follows each batch or group norm, and each convolution or dense layer that has none after it.
-    In inference a new gate scales its channels by 0.92, so the copy needs some training.
+    A gate follows each batch or group norm, and each convolution or dense layer that has none after
+    it. In inference a new gate scales its channels by 0.92, so the copy needs training.
 
     Args:
         model: A model of Keras 3 or tf_keras. It is not changed, and the copy has its class.
