@@ -1,11 +1,23 @@
 """The options that `Regularizer`, `prune` and `shrink` share."""
 
 import dataclasses
-import os
 from collections.abc import Callable, Sequence
 from typing import Any
 
 from morphtools.errors import MorphtoolsError, check_amount, check_count, suggestion
+
+
+@dataclasses.dataclass(frozen=True)
+class TimedRun:
+    """What `shrink` hands to the cost "time".
+
+    Attributes:
+        original: The model to compare with. The one that is analysed may have had gates put in.
+        timings: Every timing that the run has used. It grows, and goes into the checkpoints.
+    """
+
+    original: Any
+    timings: dict[str, list[float]]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -22,8 +34,6 @@ class Options:
             from a Keras model to its seconds.
         threads: For "litert", how many it runs on. By default 1.
         xla: For "tensorflow", whether the model is compiled with XLA.
-        timings: For "time", a file that keeps every time that was used, so that the same call
-            measures nothing, and gives the same widths.
         verbose: For "time", whether to show the progress of timing on standard error.
         keep: Layers, or nested models, whose output channels all stay.
         tie: Lists of equally wide layers that must keep the same channels.
@@ -37,12 +47,12 @@ class Options:
     runtime: str | Callable[[Any], float] = "tensorflow"
     threads: int | None = None
     xla: bool = False
-    timings: str | os.PathLike[str] | None = None
     verbose: bool = True
     keep: Sequence[str] = ()
     tie: Sequence[Sequence[str]] = ()
     input_boundary: Sequence[str] = ()
     output_boundary: Sequence[str] = ()
+    timed_run: TimedRun | None = None
 
     def __post_init__(self) -> None:
         check_amount("l1_fraction", self.l1_fraction)
@@ -65,8 +75,6 @@ class Options:
             check_count("threads", self.threads)
         if not isinstance(self.xla, bool):
             raise MorphtoolsError(f"xla must be True or False, found {self.xla!r}.")
-        if not isinstance(self.timings, str | os.PathLike | None):
-            raise MorphtoolsError(f"timings must be the path of a file, found {self.timings!r}.")
         for name, owner in (("threads", "litert"), ("xla", "tensorflow")):
             if getattr(self, name) and self.runtime != owner:
                 raise MorphtoolsError(
@@ -81,15 +89,15 @@ _OWNERS = {
     "l1_fraction": ("group_lasso",),
     "hardware": _TIMED,
     "inference_batch": (*_TIMED, "time"),
-    **dict.fromkeys(("runtime", "threads", "xla", "timings", "verbose"), ("time",)),
+    **dict.fromkeys(("runtime", "threads", "xla", "verbose"), ("time",)),
 }
 
 
 def parse_options(given: dict[str, Any], score: str | None, *costs: str) -> Options:
     """Checks the keyword arguments of a public function."""
-    names = [field.name for field in dataclasses.fields(Options)]
-    for name in given:
-        if name not in names:
+    names = [field.name for field in dataclasses.fields(Options) if field.name != "timed_run"]
+    for name, value in given.items():
+        if name not in names and not isinstance(value, TimedRun):
             raise MorphtoolsError(f"Unknown argument {name!r}. {suggestion(name, names)}")
         used = ("group_lasso" if score is None else score).split("+") if name in _OWNERS else []
         if used and not any(each in _OWNERS[name] for each in (*used, *costs)):

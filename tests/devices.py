@@ -2,12 +2,16 @@
 
 import functools
 import os
+import tempfile
 
 import numpy as np
 import tensorflow as tf
 
 # Should anything load libtpu, this keeps it from asking a cloud metadata host.
 os.environ["TPU_SKIP_MDS_QUERY"] = "1"
+# Tests, and the processes that they start, keep their timings out of the user's cache.
+_CACHE = tempfile.TemporaryDirectory()
+os.environ["MORPHTOOLS_CACHE"] = _CACHE.name
 
 tf.config.set_logical_device_configuration(
     tf.config.list_physical_devices("CPU")[0], [tf.config.LogicalDeviceConfiguration()] * 2

@@ -82,7 +82,10 @@ class Calibration:
         loss, changes, sizes = 0.0, [], []
         for outputs in self._held_out_outputs(cut):
             loss += sum(output_loss.distance(old, new.tensor) for old, new in outputs)
-            pairs = [[np.float32(each.returned) * old.weights for each in (old, new)] for old, new in outputs]
+            pairs = [
+                [np.float32(each.returned) * old.weights for each in (old, new)]
+                for old, new in outputs
+            ]
             changes.append([np.abs(new - old).max(initial=0) for old, new in pairs])
             sizes.append([np.abs(old).max(initial=0) for old, _ in pairs])
         if len({len(each) for each in changes}) > 1 or not changes[0]:
@@ -108,7 +111,9 @@ class Calibration:
                 for function in functions
             )
             # As in a detector, a shape may depend on the values.
-            yield [(a, b) for a, b in zip(old, new, strict=True) if a.tensor.shape == b.tensor.shape]
+            yield [
+                (a, b) for a, b in zip(old, new, strict=True) if a.tensor.shape == b.tensor.shape
+            ]
 
 
 def _head(tensor: object, count: int) -> np.ndarray:

@@ -94,7 +94,9 @@ class Readers:
         for weight in self.others:
             entries = np.nan_to_num(measured.get(id(weight.variable), np.zeros(weight.shape)))
             for index, axis in self._network.channels.weights[weight].items():
-                np.add.at(harms, axis.ids, entries.sum(tuple(np.delete(range(entries.ndim), index))))
+                np.add.at(
+                    harms, axis.ids, entries.sum(tuple(np.delete(range(entries.ndim), index)))
+                )
                 counts[axis.ids] += 1
         return np.where(self._has_others, harms / np.maximum(counts, 1), 0)
 

@@ -9,14 +9,14 @@ from absl.flags import argparse_flags
 
 import morphtools
 from morphtools._util import amounts, files
-from morphtools.cli.config import RunConfig
+from morphtools.cli.config import RunConfig, read_runtime
 
 # The keys of a run config that are flags too.
 OVERRIDES = [key for key in RunConfig.model_fields if key != "version"]
 
 _KINDS: dict[str, dict[str, Any]] = {
     "tie": {"action": "append", "nargs": "+", "metavar": "LAYER"},
-    **{key: {"nargs": "?", "const": "true"} for key in ("distill", "from_logits", "trust")},
+    **{key: {"nargs": "?", "const": "true"} for key in ("distill", "from_logits", "trust", "xla")},
     **{
         key: {"action": "append", "metavar": "NAME"}
         for key in ("keep", "input_boundary", "output_boundary", "metrics", "devices")
@@ -59,7 +59,7 @@ def parser() -> argparse.ArgumentParser:
         type=_budget,
         action="append",
         metavar="[COST=]AMOUNT",
-        help="such as 0.5, 25%% or params=3M. Repeat it for several costs. Without it or "
+        help="such as 0.5, 25%%, 8ms or params=3M. Repeat it for several costs. Without it or "
         "--structure, only dead channels go",
     )
     prune("--structure", type=path, metavar="FILE", help="a structure file to apply")
@@ -78,7 +78,7 @@ def parser() -> argparse.ArgumentParser:
     _model_flags(profile)
     profile("--compare", type=path, metavar="OTHER", help="a second model to set beside it")
     profile("--hardware", default="TPUv5e", help="for the latency (default: %(default)s)")
-    profile("--batch_size", type=int, default=1, metavar="N", help="for the latency")
+    profile("--batch_size", type=int, default=1, metavar="N", help="for the latency and the time")
 
     check = command("check", "List what keeps a saved model from suiting a target.")
     _model_flags(check)
@@ -117,11 +117,16 @@ def parser() -> argparse.ArgumentParser:
             "--cost",
             type=str.lower,
             default="flops",
-            help="flops, params, activations, bit_ops, latency or tpu_cycles",
+            help="flops, params, activations, bit_ops, latency, tpu_cycles or time",
         )
         flag("--hardware", help="for the latency cost, such as TPUv5e")
-        flag("--inference_batch", type=int, metavar="N", help="for the latency cost")
+        flag("--inference_batch", type=int, metavar="N", help="for the latency and time costs")
         flag("--keep", action="append", metavar="LAYER", help="a layer to keep whole. Repeatable")
+    for flag in (prune, explain, check, profile):
+        about = "what to measure time on: tensorflow, litert or your own module:function"
+        flag("--runtime", type=read_runtime, help=about)
+        flag("--threads", type=int, metavar="N", help="for litert (default: 1)")
+        flag("--xla", action="store_true", default=None, help="for tensorflow: compile with XLA")
     return top
 
 
@@ -143,7 +148,7 @@ def _model_flags(flag: Any) -> None:
     )
 
 
-def _budget(text: str) -> tuple[str | None, float]:
+def _budget(text: str) -> tuple[str | None, float | str]:
     cost, _, amount = text.rpartition("=")
     try:
         return cost.strip().lower() or None, amounts.budget(amount)

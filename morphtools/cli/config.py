@@ -51,8 +51,22 @@ def _source(value: Any, info: pydantic.ValidationInfo) -> Function | pathlib.Pat
     return path
 
 
-def _folder(info: pydantic.ValidationInfo) -> pathlib.Path | str:
-    return info.context["folder"] if info.context else pathlib.Path()
+def read_runtime(value: Any, info: pydantic.ValidationInfo | None = None) -> Function | str | None:
+    """Reads the name of a runtime, or a `module:function`."""
+    if match := _FUNCTION.fullmatch(value) if isinstance(value, str) else None:
+        return Function(match["module"], match["name"], pathlib.Path(_folder(info)))
+    if not isinstance(value, str | None):
+        raise ValueError(f"expected litert, tensorflow or module:function, found {value!r}")
+    return keyword(value)
+
+
+def _budget(value: Any) -> float | str:
+    amount = amounts.budget(value)
+    return amount if isinstance(amount, str) else _POSITIVE.validate_python(amount)
+
+
+def _folder(info: pydantic.ValidationInfo | None) -> pathlib.Path | str:
+    return info.context["folder"] if info and info.context else pathlib.Path()
 
 
 Source = Annotated[Function | pathlib.Path | str, pydantic.PlainValidator(_source)]
@@ -63,6 +77,7 @@ Names = Annotated[list[str] | None, pydantic.BeforeValidator(listed)]
 _AS_NUMBER = pydantic.BeforeValidator(amounts.number)
 Number = Annotated[float, _AS_NUMBER]
 Positive = Annotated[Number, pydantic.Field(gt=0)]
+_POSITIVE = pydantic.TypeAdapter(Positive)
 
 
 class RunConfig(pydantic.BaseModel):
@@ -73,7 +88,7 @@ class RunConfig(pydantic.BaseModel):
     version: Count = VERSION
     model: Source
     data: Source
-    budget: Annotated[float, pydantic.Field(gt=0), pydantic.BeforeValidator(amounts.budget)]
+    budget: Annotated[float | str, pydantic.PlainValidator(_budget)]
     out: Annotated[pathlib.Path | str, pydantic.PlainValidator(_path)]
     epochs: Count = 3
     batch_size: Count = 64
@@ -88,6 +103,9 @@ class RunConfig(pydantic.BaseModel):
     l1_fraction: Number | None = None
     hardware: str | None = None
     inference_batch: Count | None = None
+    runtime: Annotated[Function | str | None, pydantic.PlainValidator(read_runtime)] = None
+    threads: Count | None = None
+    xla: bool | None = None
     keep: Names = None
     tie: list[list[str]] | None = None
     input_boundary: Names = None

@@ -6,6 +6,7 @@ import pathlib
 from typing import Any
 
 import morphtools
+from morphtools.cli import user_functions
 
 PROBLEMS_FOUND = 1
 
@@ -20,7 +21,14 @@ def load(arguments: argparse.Namespace, path: pathlib.Path | str | None = None) 
 def analysis_arguments(arguments: argparse.Namespace) -> dict[str, Any]:
     """Returns the flags that say how to score and cost a model, as keyword arguments."""
     names = "score", "cost", "hardware", "inference_batch", "keep", "input_shape"
-    return {name: value for name in names if (value := getattr(arguments, name)) is not None}
+    given = {name: value for name in names if (value := getattr(arguments, name)) is not None}
+    return given | _runtime_arguments(arguments)
+
+
+def _runtime_arguments(arguments: argparse.Namespace) -> dict[str, Any]:
+    runtime = arguments.runtime and user_functions.runtime(arguments.runtime)
+    given = {"runtime": runtime, "threads": arguments.threads, "xla": arguments.xla}
+    return {name: value for name, value in given.items() if value is not None}
 
 
 def profile(arguments: argparse.Namespace) -> None:
@@ -31,6 +39,7 @@ def profile(arguments: argparse.Namespace) -> None:
             arguments.input_shape,
             hardware=arguments.hardware,
             batch_size=arguments.batch_size,
+            **_runtime_arguments(arguments),
         )
         for path in filter(None, (arguments.model, arguments.compare))
     )

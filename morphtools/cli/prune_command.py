@@ -44,7 +44,7 @@ def prune(arguments: argparse.Namespace) -> None:
     )
 
 
-def _budget(arguments: argparse.Namespace) -> dict[str, float] | None:
+def _budget(arguments: argparse.Namespace) -> dict[str, float | str] | None:
     given = [(cost or arguments.cost, amount) for cost, amount in arguments.budget or ()]
     if len(dict(given)) < len(given):
         raise MorphtoolsError(

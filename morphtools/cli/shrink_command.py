@@ -18,6 +18,7 @@ from morphtools.cli.config import Function, RunConfig
 from morphtools.cli.data_source import load_data
 from morphtools.cli.model_source import load_model
 from morphtools.cli.out_folder import OutFolder
+from morphtools.cli.user_functions import runtime
 from morphtools.costs.registry import COSTS
 from morphtools.errors import MorphtoolsError, amount
 from morphtools.io.save import save
@@ -29,6 +30,7 @@ from morphtools.selection.target import Target
 from morphtools.training import shrink as training
 from morphtools.training.checkpoints import RunState, read_state
 from morphtools.training.plan import Plan, Settings
+from morphtools.training.timings import with_timings
 from morphtools.training.workers import Workers, lost_worker_errors
 
 METRICS_VERSION = 1
@@ -62,7 +64,7 @@ def dry_run(config: RunConfig, overwrite: bool, config_path: Location) -> None:
     _check_inputs(config, config_path)
     folder = OutFolder(config.out, _OUTPUTS, overwrite)
     folder.check()
-    plan, _ = _plan(config, _connect(config))
+    plan, _ = _plan(config, _connect(config), folder)
     if folder.resumes:
         read_state(folder.checkpoints, RunState(plan.identity(), "", plan.ramp))
     for frozen in plan.analysis.frozen:
@@ -92,7 +94,7 @@ def shrink(config: RunConfig, overwrite: bool, config_path: Location) -> None:
 
 
 def _carry_out(config: RunConfig, strategy: tf.distribute.Strategy, folder: OutFolder) -> None:
-    plan, data = _plan(config, strategy)
+    plan, data = _plan(config, strategy, folder)
     model, workers = plan.model, Workers(strategy)
     if workers.is_chief:
         folder.begin()
@@ -136,7 +138,9 @@ def _connect(config: RunConfig) -> tf.distribute.Strategy:
     )
 
 
-def _plan(config: RunConfig, strategy: tf.distribute.Strategy) -> tuple[Plan, str]:
+def _plan(
+    config: RunConfig, strategy: tf.distribute.Strategy, folder: OutFolder
+) -> tuple[Plan, str]:
     """Returns the run, and which data its model is evaluated on."""
     keras.utils.set_random_seed(config.seed)
     with strategy.scope():
@@ -151,8 +155,11 @@ def _plan(config: RunConfig, strategy: tf.distribute.Strategy) -> tuple[Plan, st
     settings = Settings(
         Target(**values_for(Target)),
         **values_for(Settings),
-        options=values_for(Options, exclude_none=True),
+        options=values_for(Options, exclude_none=True, exclude={"runtime"}),
     )
+    if config.runtime is not None:
+        settings.options["runtime"] = runtime(config.runtime)
+    settings = with_timings(settings, model, folder.checkpoints if folder.resumes else None)
     if validation is None:
         return Plan(model, train, _evaluation_data(train, config), settings), "training"
     return Plan(model, train, validation, settings), "validation"
@@ -180,6 +187,7 @@ def _metrics(model: Model, result: Result, cost: str, evaluated_on: str) -> dict
         "evaluated_on": evaluated_on,
         "before": side(model, result.cost_before, result.metrics_before),
         "after": side(result.model, result.cost_after, result.metrics_after),
+        **({"timing": result.timing._asdict()} if result.timing else {}),
         "output_shift": result.output_shift,
         "frozen": [dataclasses.asdict(each) for each in result.frozen],
         "history": [finite(epoch) for epoch in result.history],

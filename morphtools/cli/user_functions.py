@@ -5,14 +5,27 @@ import inspect
 import os
 import sys
 import traceback
+from collections.abc import Callable
 from typing import Any
 
 from morphtools.cli.config import Function
 from morphtools.errors import MorphtoolsError, suggestion
 
 
-def call(function: Function) -> Any:
-    """Calls a function with no arguments, looking beside the config and in this folder first."""
+def runtime(given: Function | str) -> Callable[[Any], float] | str:
+    """Returns the name of a runtime as it is, and the user's own as a function of a model."""
+    if isinstance(given, str):
+        return given
+
+    def seconds(model: Any) -> float:
+        return call(given, model)
+
+    seconds.__name__ = str(given)
+    return seconds
+
+
+def call(function: Function, *arguments: Any) -> Any:
+    """Calls a function, looking for it beside the config and in this folder first."""
     for folder in (os.getcwd(), str(function.folder.resolve())):
         if folder not in sys.path:
             sys.path.insert(0, folder)
@@ -25,7 +38,7 @@ def call(function: Function) -> Any:
                 f"The module {function.module} has no function {function.name!r}. "
                 f"{suggestion(function.name, names)}"
             )
-        return found()
+        return found(*arguments)
     except MorphtoolsError:
         raise
     except Exception as error:  # The user's own code can fail in any way.

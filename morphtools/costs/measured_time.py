@@ -78,6 +78,9 @@ class MeasuredTime:
         self._slopes = smooth(stretched)
         # Shares of the whole by the table, each with the share that was measured.
         self._anchors = {1.0: 1.0}
+        # An earlier call's last cut saves this one a try.
+        if len(hint := bench.hint()) == 2 and 0 < min(hint) <= max(hint) < 1:
+            self._anchors = {hint[0]: hint[1], 1.0: 1.0}
 
     def __call__(self, counts: np.ndarray) -> float:
         return self.full * self._calibrated(self._by_table(counts).sum() / self._whole)
@@ -118,6 +121,7 @@ class MeasuredTime:
                 x: y for x, y in self._anchors.items() if (x - expected) * (y - share) > 0 or x == 1
             }
             self._anchors = dict(sorted((agreeing | {expected: share}).items()))
+            self.bench.leave_hint([expected, share])
         return Timing(self.bench.description, self._seconds, self._seconds * share, spread)
 
     def _by_table(self, counts: np.ndarray) -> np.ndarray:

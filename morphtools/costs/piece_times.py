@@ -54,7 +54,7 @@ def coefficients(
     """
     guesses = np.array([(*piece.work(), 0) for piece in pieces]).reshape(-1, 4)
     full = np.array([(full_size(p.x), full_size(p.y)) for p in pieces]).reshape(-1, 2)
-    work = (guesses * _terms(*full.T)).sum(1)
+    work = (guesses * terms(*full.T)).sum(1)
     if bench.runtime is None:
         return guesses
     variants, keys = [], []
@@ -67,7 +67,7 @@ def coefficients(
 
     is_timed = np.array([key in times for key in keys], bool)
     fitted, spent = guesses.copy(), 0.0
-    for index in np.flatnonzero(is_timed):
+    for index in np.flatnonzero(is_timed).tolist():
         x, y = np.array([(each.x, each.y) for each in variants[index]], float).T
         y = padded(y, np.array(NO_STEP if steps is None else steps[index]))
         seconds = pieces[index].runs * np.array(times[keys[index]])
@@ -96,19 +96,20 @@ def _variants(
 
 def _fit(x: np.ndarray, y: np.ndarray, seconds: np.ndarray) -> np.ndarray:
     """Fits the terms that the points can settle, none negative, for the least relative error."""
-    terms, used = _terms(x, y), [0]
+    every, used = terms(x, y), [0]
     for term in (3, 2, 1):
-        columns = terms[:, [*used, term]]
+        columns = every[:, [*used, term]]
         if np.linalg.matrix_rank(columns / columns[0]) > len(used):
             used.append(term)
-    scales, found = terms[0, used] / seconds[0], np.zeros(4)
-    found[used] = optimize.nnls(terms[:, used] / scales / seconds[:, None], np.ones(len(x)))[0]
+    scales, found = every[0, used] / seconds[0], np.zeros(4)
+    found[used] = optimize.nnls(every[:, used] / scales / seconds[:, None], np.ones(len(x)))[0]
     found[used] /= scales
     return found
 
 
-def _terms(x: np.ndarray, y: np.ndarray) -> np.ndarray:
-    return np.stack([x * y, x, y, np.ones(len(x))], 1)
+def terms(x: np.ndarray | int, y: np.ndarray | int) -> np.ndarray:
+    """Returns what the coefficients multiply, along a last axis."""
+    return np.stack([x * y, x, y, np.ones_like(x)], -1)
 
 
 def _probes(kind: str) -> list[Program]:

@@ -130,8 +130,8 @@ def _divide(
             if not is_plain and not node.outputs[0].tensor.dtype.is_floating:
                 continue
             axes = channels.values.get(node.outputs[0], {}).values()
-            y, x, *_ = [*(axis for axis in axes if dimension(channels, axis)), 1, 1]
-            x, y = (product.inputs, product.outputs) if product else (x, y)
+            widths: list[Width] = [*(axis for axis in axes if dimension(channels, axis)), 1, 1]
+            x, y = (product.inputs, product.outputs) if product else (widths[1], widths[0])
             piece = Piece(node, x, y, product, not is_plain, runs)
         owners[node] = piece
     owners |= {node: owners[head] for node, head in leads.items()}

@@ -2,18 +2,19 @@
 
 import collections
 import dataclasses
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from rich.table import Table
 
-from morphtools._util import tables
+from morphtools._util import amounts, tables
 from morphtools.costs.network import Network
 from morphtools.costs.products import Product
 from morphtools.costs.registry import COSTS
+from morphtools.errors import MorphtoolsError
 from morphtools.frontend import dispatch
 from morphtools.graph.flat import Shape, Value
-from morphtools.inspection import layers
+from morphtools.inspection import layers, times
 from morphtools.options import Options
 
 FORMAT, VERSION = "morphtools.profile", 1
@@ -33,6 +34,7 @@ class LayerProfile:
     macs: int | None
     macs_by_bits: dict[int, int]
     latency: float | None
+    seconds: float | None = None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -49,6 +51,9 @@ class Profile:
         weight_bits: What they need once their quantizers have been applied.
         activation_bytes: The sum of all layers' outputs, for one example.
         latency: A roofline's estimate in nanoseconds, for one batch on `hardware`.
+        runtime: What the model was timed on, if it was.
+        seconds: Its measured time for one batch. A layer's includes the element-wise ops after it.
+        spread: Half the distance between the quartiles of those timings, in seconds.
     """
 
     name: str
@@ -63,6 +68,9 @@ class Profile:
     latency: float
     hardware: str
     batch_size: int
+    runtime: str | None = None
+    seconds: float | None = None
+    spread: float | None = None
 
     @property
     def flops(self) -> int:
@@ -71,9 +79,11 @@ class Profile:
 
     def to_dict(self) -> dict[str, Any]:
         """Returns what `morphtools profile --json` prints."""
-        return {"format": FORMAT, "version": VERSION, "flops": self.flops} | dataclasses.asdict(
-            self
+        left_out = () if self.runtime else ("runtime", "seconds", "spread")
+        fields = dataclasses.asdict(
+            self, dict_factory=lambda pairs: {k: v for k, v in pairs if k not in left_out}
         )
+        return {"format": FORMAT, "version": VERSION, "flops": self.flops} | fields
 
     def __str__(self) -> str:
         return "\n".join([tables.text(self._table()), *self._remarks()])
@@ -82,18 +92,20 @@ class Profile:
         return tables.html(self._table()) + tables.paragraphs(self._remarks())
 
     def _table(self) -> Table:
-        headings = "Output", "Params", "Weight bytes", "Activation bytes", "MACs", "Latency (µs)"
-        table = tables.table("Layer", *headings)
+        headings = "Output", "Params", "Weight bytes", "Activation bytes", "MACs"
+        is_timed = self.runtime is not None
+        table = tables.table("Layer", *headings, "Time (µs)" if is_timed else "Latency (µs)")
         for each in self.layers:
-            table.add_row(each.name, _shapes(each.output_shapes), *_figures(each))
+            table.add_row(each.name, _shapes(each.output_shapes), *_figures(each, is_timed))
         table.add_section()
-        table.add_row("Total", "", *_figures(self))
+        table.add_row("Total", "", *_figures(self, is_timed))
         return table
 
     def _remarks(self) -> list[str]:
         widths = ", ".join(f"{macs:,} at {bits}" for bits, macs in self.macs_by_bits.items())
         bits = f"MACs by bit width: {widths or 'none'}. Weight bits: {self.weight_bits:,}."
-        return [bits, *self._notes()]
+        # A measured time takes the roofline's column, so the note on that goes too.
+        return [bits, *self._notes()[1 if self.runtime else 0 :]]
 
     def beside(self, other: "Profile") -> str:
         """Returns two tables that set another model next to this one: by layer, and in total."""
@@ -120,6 +132,9 @@ class Profile:
             totals.add_row(
                 label, _count(first), _count(second), f"{second / first:.1%}" if first else ""
             )
+        if self.seconds and other.seconds:
+            both = (_count(each * 1e9) for each in (self.seconds, other.seconds))
+            totals.add_row("time (ns)", *both, f"{other.seconds / self.seconds:.1%}")
         notes = dict.fromkeys([*self._notes("A"), *other._notes("B")])
         return "\n".join([tables.text(rows), "", tables.text(totals), *notes])
 
@@ -127,13 +142,24 @@ class Profile:
         notes = [
             f"Latency is a roofline for batch {self.batch_size} on {self.hardware}, not a timing."
         ]
+        if self.seconds and self.spread is not None:
+            time, spread = (amounts.duration(each * 1e9) for each in (self.seconds, self.spread))
+            shown = f"{time} ± {spread}" if self.spread else time
+            notes.append(f"On {self.runtime}, {label} takes {shown}.")
         if self.uncounted:
             notes.append(f"Not counted in {label}, and in no total: {', '.join(self.uncounted)}.")
         return notes
 
 
 def profile(
-    model: Any, input_shape: Any = None, *, hardware: str = "TPUv5e", batch_size: int = 1
+    model: Any,
+    input_shape: Any = None,
+    *,
+    hardware: str = "TPUv5e",
+    batch_size: int = 1,
+    runtime: str | Callable[[Any], float] | None = None,
+    threads: int | None = None,
+    xla: bool = False,
 ) -> Profile:
     """Counts what a model costs in inference.
 
@@ -141,15 +167,28 @@ def profile(
         model: Anything that `load` returns, or that `Regularizer` takes.
         input_shape: The shape of one example, where the model leaves a size open.
         hardware: What to estimate the latency for.
-        batch_size: The batch to estimate it for.
+        batch_size: The batch to estimate it for, and to time.
+        runtime: What to run and time the model on: "tensorflow", "litert", or a function from a
+            Keras model to its seconds. By default it is not run.
+        threads: For "litert", how many it runs on. By default 1.
+        xla: For "tensorflow", whether the model is compiled with XLA.
     """
-    options = Options(hardware=hardware, inference_batch=batch_size)
+    if runtime is None and (threads is not None or xla):
+        raise MorphtoolsError("threads and xla are settings of a runtime. Pass runtime as well.")
+    timing: dict[str, Any] = {} if runtime is None else {"runtime": runtime}
+    options = Options(
+        hardware=hardware, inference_batch=batch_size, threads=threads, xla=xla, **timing
+    )
     network = Network.of(dispatch.flatten(model, input_shape))
     graph, products, uncounted = network.graph, network.products, network.uncounted
     latency = COSTS["latency"].make(network, options)
-    times: dict[str, float] = collections.defaultdict(float)
+    measured = None if runtime is None else times.measure(network, options)
+    if measured is not None:
+        timing = {key: getattr(measured, key) for key in ("runtime", "seconds", "spread")}
+    seconds = measured.by_layer if measured else {}
+    latencies: dict[str, float] = collections.defaultdict(float)
     for node, time in zip(latency.nodes, latency.each(network.channels.sizes), strict=True):
-        times[node.layer] += float(time)
+        latencies[node.layer] += float(time)
     by_layer: dict[str, list[Product]] = collections.defaultdict(list)
     for product in products:
         by_layer[product.node.layer].append(product)
@@ -171,7 +210,8 @@ def profile(
                 activation_bytes=_bytes(fresh, graph.batch_size),
                 macs=sum(widths.values()) if is_counted else None,
                 macs_by_bits=widths,
-                latency=times[name] if is_counted else None,
+                latency=latencies[name] if is_counted else None,
+                seconds=seconds.get(name, 0.0) if seconds else None,
             )
         )
     summed = {key: sum(getattr(row, key) or 0 for row in rows) for key in _TOTALS if key != "flops"}
@@ -183,6 +223,7 @@ def profile(
         macs_by_bits=widths,
         hardware=hardware,
         batch_size=batch_size,
+        **timing,
         **summed | {"macs": sum(widths.values())},
     )
 
@@ -204,8 +245,10 @@ def _count(number: float | None) -> str:
     return "not counted" if number is None else f"{number:,.0f}"
 
 
-def _figures(part: LayerProfile | Profile) -> list[str]:
+def _figures(part: LayerProfile | Profile, is_timed: bool) -> list[str]:
     counts = part.params, part.weight_bytes, part.activation_bytes, part.macs
+    if is_timed:
+        return [*map(_count, counts), f"{part.seconds * 1e6:,.1f}" if part.seconds else ""]
     return [*map(_count, counts), "" if part.latency is None else f"{part.latency / 1e3:,.3f}"]
 
 

@@ -67,8 +67,10 @@ def timing_of(
 
 
 class _Search:
-    """Attributes:
-    tried: The mask that was cut to last.
+    """The tries for one budget.
+
+    Attributes:
+        tried: The mask that was cut to last.
     """
 
     def __init__(self, analysis: Analysis, selector: Selector, choose: Chooser) -> None:

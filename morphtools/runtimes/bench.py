@@ -3,7 +3,6 @@
 import functools
 import math
 import numbers
-import os
 import sys
 import time
 from collections.abc import Callable, Mapping, Sequence
@@ -34,7 +33,7 @@ class Bench:
     """Measures on the runtime of `options`.
 
     Times of ops go to the machine's cache. Those of whole models are taken anew for each bench,
-    unless `options.timings` names a file, which then keeps every time that was used.
+    unless it goes on with a run that has recorded them.
 
     Args:
         key: What tells this model from others, whatever its weights.
@@ -57,8 +56,9 @@ class Bench:
             if options.inference_batch > 1:
                 self.description += f", batch {options.inference_batch}"
         self._key = key
-        path = None if options.timings is None else os.path.expanduser(options.timings)
-        self._record = table.Table(path, {"runtime": self.description})
+        run = options.timed_run
+        self._model = run.original if run else getattr(graph, "model", None)
+        self._record = run.timings if run else {}
 
     def say(self, text: str) -> None:
         """Shows a line of progress."""
@@ -72,7 +72,7 @@ class Bench:
             self.say(f"Timing {self._graph.name!r} on {self.description}.")
             if self.runtime is not None:
                 return stopwatch.seconds(self._original, self.runtime.clock)
-            self._own_times.append(self._ask(None))
+            self._own_times.append(self._ask(self._model))
             return Reading(self._own_times[0], 0)
 
         return self._recorded([], measure)
@@ -87,18 +87,27 @@ class Bench:
             taken = self._ask(build())
             # The original runs once before the first cut, and once after it.
             while len(self._own_times) < 2:
-                self._own_times.append(self._ask(None))
+                self._own_times.append(self._ask(self._model))
             first, second = self._own_times
             share = 2 * taken / (first + second)
             return Reading(share, share * abs(first - second) / (first + second))
 
         return self._recorded(list(counts), measure)
 
+    def hint(self) -> list[float]:
+        """Returns what `leave_hint` was last given for this model on this machine, if anything."""
+        name = table.digest([self.description, self._key, "hint"])
+        return self._record.setdefault(name, self._cache.entries.get(name, []))
+
+    def leave_hint(self, numbers: list[float]) -> None:
+        """Keeps some numbers for the next bench of this model."""
+        self._cache.add({table.digest([self.description, self._key, "hint"]): numbers})
+
     def ops(self, makers: Mapping[str, Maker], what: str) -> dict[str, list[float]]:
         """Returns the seconds of each maker's programs, and leaves out those that do not run."""
         names = {key: table.digest([self.description, key]) for key in makers}
         # A record that has been begun stays as it is, whatever the cache has learned since.
-        known = self._cache.entries | self._record.entries
+        known = self._cache.entries | self._record
         missing = [key for key in makers if names[key] not in known]
         waiting: dict[str, list[Call]] = {}
         next_line = 0.0
@@ -110,7 +119,7 @@ class Bench:
             if key == missing[-1] or sum(map(len, waiting.values())) >= _PROGRAMS_AT_ONCE:
                 known |= self._time_together(waiting)
                 waiting = {}
-        self._record.add({name: known[name] for name in names.values()})
+        self._record |= {name: known[name] for name in names.values()}
         return {key: known[name] for key, name in names.items() if any(known[name])}
 
     def _calls(self, maker: Maker) -> list[Call]:
@@ -140,7 +149,7 @@ class Bench:
 
     @functools.cached_property
     def _original(self) -> Call:
-        return self._prepared(None)
+        return self._prepared(self._model)
 
     def _prepared(self, model: Model | None) -> Call:
         assert self.runtime is not None
@@ -160,14 +169,13 @@ class Bench:
             ) from error
 
     def _ask(self, model: Model | None) -> float:
-        """Calls the user's function on a cut, or for None on the original."""
         if not isinstance(self._graph, KerasGraph):
             raise MorphtoolsError(
                 f"A function as runtime is given Keras models, and {self._graph.name!r} is none. "
                 'Choose runtime="litert" or "tensorflow".'
             )
         assert callable(self._options.runtime)
-        taken = self._options.runtime(self._graph.model if model is None else model)
+        taken = self._options.runtime(model)
         is_number = isinstance(taken, numbers.Real) and not isinstance(taken, bool)
         if not is_number or not 0 < float(taken) < math.inf:
             raise MorphtoolsError(
@@ -177,6 +185,6 @@ class Bench:
 
     def _recorded(self, counts: list[int], measure: Callable[[], Reading]) -> Reading:
         name = table.digest([self.description, self._key, counts])
-        if name not in self._record.entries:
-            self._record.add({name: list(measure())})
-        return Reading(*self._record.entries[name])
+        if name not in self._record:
+            self._record[name] = list(measure())
+        return Reading(*self._record[name])

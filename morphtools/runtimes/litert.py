@@ -8,7 +8,7 @@ import re
 import sys
 import time
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -37,7 +37,7 @@ class LiteRt:
             ) from error
         self._interpreter, self._threads = Interpreter, int(options.threads or 1)
         self.description = f"LiteRT with {self._threads} thread{'s' * (self._threads > 1)}"
-        self.versions = {
+        self.versions: Mapping[str, str] = {
             "ai-edge-litert": importlib.metadata.version("ai-edge-litert"),
             "tensorflow": tf.__version__,
         }

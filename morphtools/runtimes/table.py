@@ -26,21 +26,18 @@ def digest(content: Any) -> str:
 class Table:
     """Lists of numbers by name: in a file, or with no path in memory.
 
+    It is a cache, so a file that cannot be read or written gets only a warning.
+
     Args:
         about: What the timings were taken on, for whoever reads the file.
-        is_cache: Whether a file that cannot be read or written deserves only a warning.
     """
 
-    def __init__(
-        self, path: str | None, about: Mapping[str, str] | None = None, is_cache: bool = False
-    ) -> None:
-        self._path, self._about, self._is_cache = path, dict(about or {}), is_cache
+    def __init__(self, path: str | None, about: Mapping[str, str] | None = None) -> None:
+        self._path, self._about = path, dict(about or {})
         self.entries: dict[str, list[float]] = {}
         try:
             self.entries = self._read()
         except MorphtoolsError as error:
-            if not is_cache:
-                raise
             warnings.warn(f"{error} The timings are taken anew.", stacklevel=2)
 
     def add(self, entries: Mapping[str, list[float]]) -> None:
@@ -57,8 +54,6 @@ class Table:
             files.check_writable(os.path.dirname(self._path) or ".")
             files.write_json(self._path, content | {"entries": self.entries})
         except MorphtoolsError as error:
-            if not self._is_cache:
-                raise
             self._path = None
             warnings.warn(
                 f"{error} The timings are not kept. Set MORPHTOOLS_CACHE to another folder.",
@@ -70,15 +65,15 @@ class Table:
             return {}
         content = files.read_json(self._path)
         if not isinstance(content, dict) or content.get("format") != FORMAT:
-            raise MorphtoolsError(f"{self._path} is no table of timings. Move it, or name another.")
+            raise MorphtoolsError(f"{self._path} is no table of timings.")
         if content.get("version") != VERSION:
             raise MorphtoolsError(
                 f"{self._path} has version {content.get('version')!r}, and this morphtools reads "
-                f"up to {VERSION}. Upgrade it."
+                f"up to {VERSION}."
             )
         entries = content.get("entries")
         if not isinstance(entries, dict) or not all(map(_are_times, entries.values())):
-            raise MorphtoolsError(f"{self._path} has entries that are no times. Delete it.")
+            raise MorphtoolsError(f"{self._path} has entries that are no times.")
         return entries
 
 
@@ -88,7 +83,7 @@ def cached(runtime: str, versions: Mapping[str, str]) -> Table:
     caches = os.environ.get("XDG_CACHE_HOME") or "~/.cache"
     folder = os.environ.get("MORPHTOOLS_CACHE") or os.path.join(caches, "morphtools")
     name = f"timings-{digest([VERSION, about])}.json"
-    return Table(os.path.join(os.path.expanduser(folder), name), about, is_cache=True)
+    return Table(os.path.join(os.path.expanduser(folder), name), about)
 
 
 def _machine() -> dict[str, str]:

@@ -1,7 +1,7 @@
 """TensorFlow itself: a `tf.function` on the default device, with or without XLA."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 
 import numpy as np
 import tensorflow as tf
@@ -25,8 +25,8 @@ class TfFunction:
             threading.get_intra_op_parallelism_threads(),
             threading.get_inter_op_parallelism_threads(),
         )
-        self.versions = {"tensorflow": tf.__version__, "threads": str(threads)}
-        self.clock = time.perf_counter
+        self.versions: Mapping[str, str] = {"tensorflow": tf.__version__, "threads": str(threads)}
+        self.clock: Callable[[], float] = time.perf_counter
 
     def prepare(self, program: Program) -> Callable[[], object]:
         function = program.trace(self._xla)

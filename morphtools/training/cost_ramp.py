@@ -1,12 +1,14 @@
 """Brings the cost down a ramp to the budget, by choosing channels to fade."""
 
 import dataclasses
+import functools
 import math
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
+from morphtools.pruning import timed
 from morphtools.selection import masks
 from morphtools.selection.analysis import WeightAnalysis
 from morphtools.selection.budgets import Limit
@@ -67,7 +69,9 @@ class CostRamp:
                 self.strength = Strength(analysis)
         self.ranking: Ranking = self.saliency or analysis.ranking
         self._selector = Selector(analysis, target, self.ranking)
-        self.limits = self._selector.limits()
+        # A budget of time is tried out now, so that the ramp ends where it holds.
+        is_timed = "time" in target.costs
+        self.limits = self._fit(self.ranks)[1] if is_timed else self._selector.limits()
         self._has_work = any(each.budget < each.full for each in self.limits)
         if self.strength and not self._has_work:
             self.strength.stop()
@@ -95,6 +99,8 @@ class CostRamp:
         """Returns what a checkpoint needs, besides the variables."""
         chosen, ranks = np.flatnonzero(~self.keep).tolist(), self.ranks[np.isfinite(self.ranks)]
         own = {"chosen": chosen, "ranks": ranks.tolist(), "costs": self.costs}
+        if run := self._analysis.options.timed_run:
+            own["timings"] = run.timings
         return own | (self.strength.state() if self.strength else {})
 
     def set_state(self, state: dict[str, Any]) -> None:
@@ -126,13 +132,17 @@ class CostRamp:
             last, now = self._ramp(step - self._interval), self._ramp(step)
             self.strength.steer(alive, last, now, self._interval / self._ramp_steps)
         if is_last:
-            keep = self._selector.fit(scores, self.keep, self.limits)
+            keep = self._fit(scores)[0]
         else:
             keep = self._selector.approach(scores, self.keep, self._ramp(step))
         self.ranks[self.keep] = scores[self.keep]
         self.keep = self._workers.agree(keep)
         self.costs.append((step, self.cost))
         self.fader.fade_all_but(self.keep)
+
+    def _fit(self, scores: np.ndarray) -> tuple[np.ndarray, list[Limit]]:
+        fit = functools.partial(self._selector.fit, scores, self.keep)
+        return timed.settle(self._analysis, self._selector, fit)
 
     def _ramp(self, step: int) -> list[Limit]:
         progress = step / self._ramp_steps

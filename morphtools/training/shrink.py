@@ -21,6 +21,7 @@ from morphtools.training.loop import Loop
 from morphtools.training.plan import Plan, Settings
 from morphtools.training.progress import Progress
 from morphtools.training.run import Run
+from morphtools.training.timings import with_timings
 from morphtools.training.workers import Workers, lost_worker_errors
 
 _STATISTICS_BATCHES = 50
@@ -62,8 +63,8 @@ def shrink(
             Or several that all hold, as in {"flops": 0.5, "params": 0.4}.
         epochs: The length of the whole run.
         validation_data: Data of the same kinds, to evaluate on before, after and at each epoch.
-        cost: What the budget counts: "flops", "params", "activations", "bit_ops", "latency" or
-            "tpu_cycles".
+        cost: What the budget counts: "flops", "params", "activations", "bit_ops", "latency",
+            "tpu_cycles", or "time" as measured on `runtime`, whose budget can also be as "8ms".
         score: What measures a channel's use: "gamma", "group_lasso" or "gate". Gates are put in
             where the model has none, and folded away in the cut.
         method: What chooses the channels. "saliency" measures what each does for the loss, and is
@@ -114,8 +115,9 @@ def shrink(
     with folder_lock.locked(*(saves, logs) if is_chief else ()), lost_worker_errors(advice):
         if logs:
             page.check_place(logs)
-        plan = Plan(model, train, validation_data, settings)
-        result = carry_out(plan, CheckpointFolder(saves) if saves else None, logs, verbose)
+        folder = CheckpointFolder(saves) if saves else None
+        plan = Plan(model, train, validation_data, with_timings(settings, model, folder, verbose))
+        result = carry_out(plan, folder, logs, verbose)
         if logs and is_chief:
             write_report(logs, plan, result)
     return result
