@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 OUT ?= runs/demo
-CORE_TESTS := tests/tpu_util_test.py tests/regularizer/regularizer_test.py tests/pruning/prune_test.py \
+CORE_TESTS := tests/tpu_util_test.py tests/regularizer/regularizer_test.py tests/one_shot/prune_test.py \
 	tests/report/report_test.py::ReportTest::test_shrink \
 	tests/training/distributed_test.py::StepTest
 

@@ -62,6 +62,18 @@ def parser() -> argparse.ArgumentParser:
         help="such as 0.5, 25%%, 8ms or params=3M. Repeat it for several costs. Without it or "
         "--structure, only dead channels go",
     )
+    sources = "an .npz file, a folder of images, a text file or module:function"
+    prune("--data", metavar="SOURCE", help=f"examples to rank and refit on: {sources}")
+    prune("--validation_data", metavar="SOURCE", help="labelled examples, for the metrics")
+    prune(
+        "--max_drop",
+        type=_drop,
+        metavar="AMOUNT",
+        help="in place of a budget: how much the metric may lose, such as 0.01 or 1%%",
+    )
+    prune("--metric", metavar="NAME", help="for --max_drop (default: the first compiled one)")
+    prune("--rescale", type=amounts.number, default=1, help="a factor for pixels and arrays")
+    prune("--log_dir", type=path, metavar="FOLDER", help="where to write report.html")
     prune("--structure", type=path, metavar="FILE", help="a structure file to apply")
     prune("--save_structure", type=path, metavar="FILE", help="where to write what was kept")
     prune("--round_to", type=int, default=1, metavar="N", help="keep multiples of N channels")
@@ -133,6 +145,13 @@ def parser() -> argparse.ArgumentParser:
 def path(text: str) -> pathlib.Path | str:
     """Reads a path, which may start with ~. A bucket's stays text, since a Path would mangle it."""
     return text if files.is_remote(text) else pathlib.Path(text).expanduser()
+
+
+def _drop(text: str) -> float:
+    try:
+        return float(amounts.number(text.strip().removesuffix("%"))) / (100 if "%" in text else 1)
+    except ValueError as error:
+        raise argparse.ArgumentTypeError(f"expected such as 0.01 or 1%: {error}") from None
 
 
 def _model_flags(flag: Any) -> None:

@@ -30,7 +30,7 @@ class Function:
         return f"{self.module}:{self.name}"
 
 
-def _path(value: Any, info: pydantic.ValidationInfo) -> pathlib.Path | str:
+def _path(value: Any, info: pydantic.ValidationInfo | None) -> pathlib.Path | str:
     if not isinstance(value, str | pathlib.Path):
         raise ValueError(f"expected a path, found {value!r}")
     if files.is_remote(value):
@@ -41,7 +41,7 @@ def _path(value: Any, info: pydantic.ValidationInfo) -> pathlib.Path | str:
     return folder / path
 
 
-def _source(value: Any, info: pydantic.ValidationInfo) -> Function | pathlib.Path | str:
+def _source(value: Any, info: pydantic.ValidationInfo | None) -> Function | pathlib.Path | str:
     match = _FUNCTION.fullmatch(value) if isinstance(value, str) else None
     if match:
         return Function(match["module"], match["name"], pathlib.Path(_folder(info)))
@@ -49,6 +49,11 @@ def _source(value: Any, info: pydantic.ValidationInfo) -> Function | pathlib.Pat
     if isinstance(path, pathlib.Path) and not path.exists():
         raise ValueError(f"expected a path or module:function, but {path} does not exist")
     return path
+
+
+def read_source(value: str) -> Function | pathlib.Path | str:
+    """Reads a flag that is a path or a `module:function`."""
+    return _source(value, None)
 
 
 def read_runtime(value: Any, info: pydantic.ValidationInfo | None = None) -> Function | str | None:

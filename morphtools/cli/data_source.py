@@ -25,14 +25,21 @@ def load_data(config: RunConfig, model: Model) -> tuple[Any, Any]:
     if isinstance(config.data, Function):
         if config.rescale != 1:
             raise MorphtoolsError(f"rescale is for files. Scale the data in {config.data} itself.")
-        return _split(*_from_function(config.data), config)
-    if files.is_folder(config.data):
-        train, held_out, notes = _from_folder(config.data, model, config.rescale)
+        return _split(*from_function(config.data), config)
+    return _split(*from_files(config.data, model, config.rescale), config)
+
+
+def from_files(
+    path: Location, model: Model, rescale: float, needs_training: bool = True
+) -> tuple[Any, Any]:
+    """Returns the training pair of a folder or an .npz file, and its held-out pair or None."""
+    if files.is_folder(path):
+        train, held_out, notes = _from_folder(path, model, rescale)
     else:
-        train, held_out, notes = _from_npz(config.data, config.rescale)
+        train, held_out, notes = _from_npz(path, rescale, needs_training)
     for note in notes:
         print(note, file=sys.stderr)
-    return _split(train, held_out, config)
+    return train, held_out
 
 
 def rescaled(array: np.ndarray, factor: float) -> Rows:
@@ -42,7 +49,8 @@ def rescaled(array: np.ndarray, factor: float) -> Rows:
     return Rows(array, lambda rows: rows.astype("float32") * factor, label=f"times {factor}")
 
 
-def _from_function(function: Function) -> tuple[Any, Any]:
+def from_function(function: Function) -> tuple[Any, Any]:
+    """Returns a function's training data, and its held-out data or None."""
     data = user_functions.call(function)
     is_pair = isinstance(data, tuple | list) and len(data) == 2
     if is_pair and isinstance(data[0], tuple | tf.data.Dataset):
@@ -60,8 +68,8 @@ def _from_folder(folder: Location, model: Model, rescale: float) -> tuple[Any, A
     return pair(train), held_out and pair(held_out), notes
 
 
-def _from_npz(path: Location, rescale: float) -> tuple[Any, Any, list[str]]:
-    train, held_out, notes = npz_files.read(path)
+def _from_npz(path: Location, rescale: float, needs_training: bool) -> tuple[Any, Any, list[str]]:
+    train, held_out, notes = npz_files.read(path, needs_training=needs_training)
 
     def pair(split: npz_files.Arrays) -> tuple[Rows, np.ndarray]:
         return rescaled(split[0], rescale), split[1]

@@ -7,6 +7,7 @@ import io
 import os
 import zlib
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 import numpy as np
 import tensorflow as tf
@@ -14,6 +15,7 @@ from PIL import ExifTags, Image, ImageOps
 
 from morphtools._util import client, files
 from morphtools.errors import MorphtoolsError, first_line, sentence
+from morphtools.keras_compat import keras_hub_layers, libraries
 from morphtools.keras_compat.protocols import Model
 from morphtools.training.arrays import Rows
 
@@ -35,7 +37,12 @@ def is_image_name(name: str) -> bool:
 
 def input_shape(model: Model) -> Shape:
     """Returns the height, width and channels of the images that a model takes."""
-    shape = tuple(model.inputs[0].shape[1:])
+    if not libraries.is_layer_graph(model):
+        raise MorphtoolsError(
+            f"Model {model.name!r} does not declare the size of its images. Give data as an .npz "
+            "file or as module:function."
+        )
+    shape: Any = keras_hub_layers.example_shape(model, tuple(model.inputs[0].shape[1:]))
     if len(model.inputs) > 1 or len(shape) != 3 or None in shape or shape[2] not in _MODES:
         raise MorphtoolsError(
             "A folder of images needs a model with one input of shape (height, width, 1, 3 or 4), "

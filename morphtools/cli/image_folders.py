@@ -84,6 +84,19 @@ def by_class(root: Folder, count: int) -> tuple[Labelled, Labelled | None, list[
     return parts[0], parts[1] if held_out else None, notes
 
 
+def unlabelled(root: Folder) -> tuple[list[str], list[str]]:
+    """Returns the images at any depth but for those of a held-out split, and what was found."""
+    words = {name: split_names.parse(name)[0] for name in root.folders}
+    train = [root.folders[name] for name, word in words.items() if word in split_names.TRAIN]
+    has_splits = len(train) == 1 and not set(split_names.HELD_OUT).isdisjoint(words.values())
+    folder = train[0] if has_splits else root
+    if not (paths := images_in(folder)):
+        message = f"{files.shown(folder.path)} holds no image, such as a .jpg or .png file."
+        raise MorphtoolsError(" ".join([message, *passed_over(folder)]))
+    found = f"Found {len(paths):,} images in {files.shown(folder.path)}."
+    return paths, [found, *passed_over(folder)]
+
+
 def _is_image(name: str) -> bool:
     return is_image_name(name) and not listing.is_hidden(name)
 

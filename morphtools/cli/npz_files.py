@@ -15,11 +15,14 @@ _SPELLINGS = {"x": ("x", "images", "inputs", "features"), "y": ("y", "labels", "
 Arrays = list[np.ndarray]
 
 
-def read(path: Location, parts: str = "xy") -> tuple[Arrays, Arrays | None, list[str]]:
+def read(
+    path: Location, parts: str = "xy", needs_training: bool = True
+) -> tuple[Arrays, Arrays | None, list[str]]:
     """Returns the training arrays, the held-out ones if any, and a sentence on any others.
 
     Args:
         parts: "xy", or "x" where labels are not needed.
+        needs_training: If not, a held-out split that is alone is returned in its place.
     """
     try:
         with files.reworded(f"Cannot read {path}"), files.open_to_read(path) as source:
@@ -34,6 +37,10 @@ def read(path: Location, parts: str = "xy") -> tuple[Arrays, Arrays | None, list
                 names = file.files
                 train = _split(path, names, (*split_names.TRAIN, ""), parts)
                 held_out = _split(path, names, split_names.HELD_OUT, parts)
+                if not train and not needs_training:
+                    train, held_out = held_out, []
+                if parts == "x" and len(names) == 1:
+                    train, held_out = names, []
                 arrays = {name: np.asarray(file[name]) for name in train + held_out}
     except MorphtoolsError:
         raise

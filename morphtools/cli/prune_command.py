@@ -1,16 +1,19 @@
 """Runs `prune`."""
 
 import argparse
+import math
 import os
 
 import tensorflow as tf
 
 import morphtools
 from morphtools._util import files
-from morphtools.cli import inspect_commands
+from morphtools.cli import example_source, inspect_commands
 from morphtools.errors import MorphtoolsError, RebuildError
 from morphtools.io import save
+from morphtools.one_shot.validation import Validation
 from morphtools.report import terminal
+from morphtools.surgery import obstacles
 
 
 def prune(arguments: argparse.Namespace) -> None:
@@ -19,10 +22,23 @@ def prune(arguments: argparse.Namespace) -> None:
     _check_outputs(arguments)
     structure = arguments.structure and morphtools.Structure.load(arguments.structure)
     model = inspect_commands.load(arguments)
+    data, validation = None, example_source.Labelled()
+    if arguments.data or arguments.validation_data:
+        obstacles.check(model)
+    if arguments.data:
+        data = example_source.unlabelled(arguments.data, model, arguments.rescale)
+    if arguments.validation_data:
+        Validation.check_compiled(model)
+        validation = example_source.labelled(arguments.validation_data, model, arguments.rescale)
     try:
         result = morphtools.prune(
             model,
             budget,
+            data=data,
+            validation_data=validation.data,
+            max_drop=arguments.max_drop,
+            metric=arguments.metric,
+            log_dir=arguments.log_dir,
             round_to=arguments.round_to,
             min_width=arguments.min_width,
             structure=structure,
@@ -59,7 +75,10 @@ def _check_outputs(arguments: argparse.Namespace) -> None:
         raise MorphtoolsError("Say what to write, with --out, --save_structure or both.")
     if arguments.out is not None and not str(arguments.out).endswith(save.SUFFIXES):
         raise MorphtoolsError(f"--out must end in .keras or .h5, found {arguments.out}.")
-    taken = {files.canonical(each) for each in (arguments.model, arguments.structure) if each}
+    if not 0 < arguments.rescale < math.inf:
+        raise MorphtoolsError(f"--rescale must be above 0, found {arguments.rescale}.")
+    inputs = arguments.model, arguments.structure, arguments.data, arguments.validation_data
+    taken = {files.canonical(each) for each in inputs if each}
     for path in filter(None, (arguments.out, arguments.save_structure)):
         if files.canonical(path) in taken:
             raise MorphtoolsError(f"{path} is named twice, and would be lost. Choose another name.")

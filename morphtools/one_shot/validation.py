@@ -25,11 +25,7 @@ class Validation:
     """
 
     def __init__(self, model: Model, data: Any) -> None:
-        if not optimizer_state.is_compiled(model):
-            raise MorphtoolsError(
-                f"validation_data is for the model's loss and metrics, and {model.name!r} is not "
-                "compiled. Call model.compile(loss=..., metrics=...) first."
-            )
+        self.check_compiled(model)
         is_endless = isinstance(data, tf.data.Dataset) and (
             data.cardinality() == tf.data.INFINITE_CARDINALITY
         )
@@ -48,6 +44,15 @@ class Validation:
                 raise MorphtoolsError("validation_data holds NaN or infinity.")
         self.before: dict[str, float] = {}
         self._compiled: list[str] = []
+
+    @staticmethod
+    def check_compiled(model: Model) -> None:
+        """Raises unless a model can be evaluated."""
+        if not optimizer_state.is_compiled(model):
+            raise MorphtoolsError(
+                f"validation_data is for the model's loss and metrics, and {model.name!r} is not "
+                "compiled. Call model.compile(loss=..., metrics=...) first."
+            )
 
     def start(self, copy: Model) -> None:
         """Evaluates a copy of the given model, whose own metrics must keep their state."""

@@ -1,8 +1,11 @@
 import pathlib
 
 import keras
+import numpy as np
 import tensorflow as tf
 from absl.testing import parameterized
+from keras import layers
+from PIL import Image
 
 import morphtools as mt
 from tests import catalogue, kit
@@ -46,6 +49,8 @@ class PruneCommandTest(parameterized.TestCase, tf.test.TestCase):
         ("--structure absent.json", "Cannot read"),
         ("--input_shape 8,8,4", "takes examples of shape"),
         ("--input_shape big", "such as 224,224,3"),
+        ("--budget 0.5 --data absent.npz", "does not exist"),
+        ("--max_drop 0.1", "needs validation_data"),
         ("--out small.txt", "must end in"),
     )
     def test_bad_input(self, flags, message):
@@ -60,6 +65,53 @@ class PruneCommandTest(parameterized.TestCase, tf.test.TestCase):
         self.assertEqual(run("prune", self.path, "--out", self.out)[0], 0)
         self.assertIn("pass --overwrite", run("prune", self.path, "--out", self.out)[1])
         self.assertEqual(run("prune", self.path, "--out", self.out, "--overwrite")[0], 0)
+
+    def pruned(self, *flags, model=None):
+        status, text = run("prune", model or self.path, "--out", self.out, "--overwrite", *flags)
+        self.assertEqual(status, 0, text)
+        return mt.load(self.out).get_weights(), text
+
+    def test_arrays_and_images_without_labels(self):
+        pixels = np.random.default_rng(0).integers(256, size=(12, 8, 8, 3), dtype=np.uint8)
+        expected = mt.prune(self.model, 0.5, data=pixels * np.float32(0.01), verbose=False)
+        np.savez(self.folder / "x.npz", pixels)
+        (photos := self.folder / "photos").mkdir()
+        for index, image in enumerate(pixels):
+            Image.fromarray(image).save(photos / f"{index:02}.PNG")
+        for source in (self.folder / "x.npz", photos):
+            weights, text = self.pruned("--budget", "0.5", "--data", source, "--rescale", "0.01")
+            self.assertAllClose(weights, expected.model.get_weights(), atol=1e-4)
+            self.assertIn("on 3 examples that were not fitted", text)
+
+    def test_text_and_max_drop(self):
+        words = layers.TextVectorization(output_sequence_length=2, vocabulary=list("abcé"))
+        body = [words, layers.Embedding(6, 4), layers.Flatten(), layers.Dense(16, "relu")]
+        model = keras.Sequential(
+            [keras.Input((), dtype="string"), *body, layers.Dense(2, "softmax")]
+        )
+        model.compile("adam", "sparse_categorical_crossentropy", metrics=["accuracy"])
+        model.save(path := self.folder / "text.keras")
+        lines = [f"{a} {b}" for a in "abcé" for b in "abcé"]
+        expected = mt.prune(model, 0.5, data=lines, verbose=False).model.get_weights()
+        labelled = "sentence\tlabel\n" + "".join(f"{line}\t1\n" for line in lines)
+        for text in ("\ufeff" + "\r\n\r\n".join(lines), labelled):
+            (file := self.folder / "lines.TXT").write_bytes(text.encode())
+            weights, _ = self.pruned("--budget", "0.5", "--data", file, model=path)
+            self.assertAllClose(weights, expected)
+        flags = "--data", file, "--validation_data", file, "--max_drop", "100%"
+        self.assertRegex(self.pruned(*flags, model=path)[1], "(?s)chosen.*Validation accuracy")
+        file.write_bytes(labelled.encode("utf-16"))
+        status, text = run("prune", path, "--out", self.folder / "other.keras", *flags)
+        self.assertEqual(status, 2)
+        self.assertIn("is not UTF-8", text)
+
+    def test_validation_arrays(self):
+        self.model.compile("sgd", "mse")
+        self.model.save(self.path)
+        x, y = kit.inputs_for(self.model, 40), np.zeros((40, 5))
+        np.savez(file := self.folder / "held out.npz", x_test=x, y_test=y)
+        _, text = self.pruned("--budget", "0.5", "--validation_data", file)
+        self.assertIn(f"{self.model.evaluate(x, y, verbose=0):.4g}", text)
 
     def test_explain(self):
         status, text = run("explain", self.path, "a", "c")
