@@ -18,12 +18,12 @@ from morphtools.graph.flat import (
     PRODUCT_OPS,
     SHAPE_READERS,
     Node,
+    Value,
     Weight,
     all_nodes,
-    weight_behind,
 )
 
-_VIEWS = ("Cast", "ExpandDims", "Reshape", "Squeeze")
+_VIEWS = ("Cast", "ExpandDims", "Reshape", "Squeeze", "Transpose")
 
 
 class LinearMap:
@@ -36,9 +36,11 @@ class LinearMap:
         shape: That of the kernel as matrices: (groups, inputs, outputs).
     """
 
-    def __init__(self, node: Node, at: layouts.Layout, weight: Weight) -> None:
+    def __init__(self, node: Node, at: layouts.Layout, graph: KerasGraph) -> None:
+        weight, self._transposes = _viewed(at.kernel)
+        assert weight is not None
         self.node, self._at, self.variable = node, at, weight.variable
-        self.data, self.output = node.op.inputs[node.inputs.index(at.data)], node.op.outputs[0]
+        self.data, self.output = graph.tensors[at.data], graph.tensors[at.output]
         self.source = at.data.node
         self._sizes: Any = at.kernel.shape
         self._has_window = node.type not in (*CONTRACTION_OPS, "MatMul")
@@ -67,7 +69,7 @@ class LinearMap:
     @property
     def form(self) -> tuple[Any, ...]:
         """Equal for two uses that see a kernel as the same matrices."""
-        return self.shape, tuple(self._order)
+        return self.shape, tuple(self._order), tuple(self._transposes)
 
     @property
     def view(self) -> tuple[Any, ...]:
@@ -77,13 +79,18 @@ class LinearMap:
     def matrices(self, kernel: np.ndarray) -> np.ndarray:
         """Lays out an array that has the stored kernel's shape as (group, input, output)."""
         groups, inputs, outputs = self.shape
+        for shape, order in self._transposes:
+            kernel = kernel.reshape(shape).transpose(order)
         ordered = kernel.reshape(self._sizes).transpose(self._order)
         return ordered.reshape(inputs, groups, outputs).transpose(1, 0, 2)
 
     def kernel(self, matrices: np.ndarray) -> np.ndarray:
         """Undoes `matrices`."""
         ordered = matrices.transpose(1, 0, 2).reshape([self._sizes[axis] for axis in self._order])
-        return ordered.transpose(np.argsort(self._order)).reshape(self.variable.shape)
+        kernel = ordered.transpose(np.argsort(self._order))
+        for shape, order in reversed(self._transposes):
+            kernel = kernel.reshape(np.take(shape, order)).transpose(np.argsort(order))
+        return kernel.reshape(self.variable.shape)
 
     def positions(self, output_shape: tuple[int, ...]) -> tuple[int, ...]:
         """Returns the shape of the output without its channels. Each position has one row."""
@@ -112,21 +119,22 @@ def find(graph: KerasGraph) -> dict[int, list[LinearMap]]:
     """Returns the uses of each kernel that can be refitted, by the id of its variable.
 
     A kernel cannot be if it is quantized or computed, is also an embedding table, is read in two
-    ways, or is used inside a loop or a function.
+    ways, or is used in a loop, or in a function that does more.
     """
-    outermost = graph.ends[0][0].tensor.graph
     found: Mapping[Weight, list[LinearMap]] = collections.defaultdict(list)
     reads = collections.Counter[Weight | None]()
     for node in all_nodes(graph.nodes):
         reads[node.table] += 1
-        is_view = node.type in _VIEWS and weight_behind(node.outputs[0])
+        is_view = node.type in _VIEWS and _viewed(node.outputs[0])[0]
         if not is_view and node.type not in SHAPE_READERS:
-            reads.update(map(weight_behind, node.inputs))
-        if node.type not in PRODUCT_OPS or not node.is_activation or node.op.graph is not outermost:
+            reads.update(_viewed(value)[0] for value in node.inputs)
+        if node.type not in PRODUCT_OPS or not node.is_activation:
             continue
         at = layouts.layout_of(node) if all(value.shape for value in node.inputs[-2:]) else None
-        if at is not None and (weight := weight_behind(at.kernel)) is not None:
-            found[weight].append(LinearMap(node, at, weight))
+        if at is None or not graph.tensors.keys() >= {at.data, at.output}:
+            continue
+        if (weight := _viewed(at.kernel)[0]) is not None and at.kernel.is_static():
+            found[weight].append(LinearMap(node, at, graph))
     own = set(graph.parameters[0] if graph.parameters else graph.weights)
     return {
         id(weight.variable): uses
@@ -134,3 +142,15 @@ def find(graph: KerasGraph) -> dict[int, list[LinearMap]]:
         if weight in own and len(uses) == reads[weight] and weight.bits is None
         if len({use.form for use in uses}) == 1 and all(use.is_plain for use in uses)
     }
+
+
+def _viewed(value: Value) -> tuple[Weight | None, list[tuple[Any, tuple[int, ...]]]]:
+    """Returns the weight that a value rearranges, and the shape and order of each transpose."""
+    node, transposes = value.node, []
+    while node.weight is None and node.type in _VIEWS:
+        if node.type == "Transpose":
+            if (order := node.inputs[1].constant()) is None:
+                return None, []
+            transposes.append((node.inputs[0].shape, tuple((order % len(order)).tolist())))
+        node = node.inputs[0].node
+    return node.weight, transposes[::-1]

@@ -38,9 +38,9 @@ def outputs(graph: KerasGraph) -> list[Output]:
     """Returns a trace's outputs that are real numbers, and depend on its inputs."""
     outermost = graph.ends[0][0].tensor.graph
     values = [
-        (value, tensor)
-        for value, tensor in zip(graph.ends[1], graph.returned, strict=True)
-        if tensor.dtype.is_floating and value.node.is_activation
+        (value, graph.tensors[value])
+        for value in graph.ends[1]
+        if value.tensor.dtype.is_floating and value.node.is_activation
     ]
     if not values:
         raise MorphtoolsError(
@@ -82,8 +82,8 @@ def _padding_masks(graph: KerasGraph) -> Iterator[tf.Tensor]:
     paths = keras.tree.flatten_with_path(graph.input_specs)
     declared = graph.model.inputs if libraries.is_layer_graph(graph.model) else ()
     for index, (tensor, (path, _)) in enumerate(zip(inputs, paths, strict=True)):
-        name = path or (declared[index].name if declared else "")
-        if tensor.shape.rank == 2 and re.search(r"(padding|attention|input|\b)_?mask", str(name)):
+        name = f"{path} {declared[index].name if declared else ''}"
+        if tensor.shape.rank == 2 and re.search(r"(padding_|attention_|input_|\b)mask", name):
             yield tf.not_equal(tf.cast(tensor, tf.float32), 0)
     for op in inputs[0].graph.get_operations():
         source = op.inputs[0] if op.type == "NotEqual" else None

@@ -55,7 +55,7 @@ class Traced:
             if node.op.graph is not self.runner.graph or value in self.graph.ends[1]:
                 break
             others = [each for each in node.inputs if each is not value]
-            earlier = [level_of[each.op] < level_of[use.node.op] for each in node.op.inputs]
+            earlier = [level_of[each.op] < level_of[use.output.op] for each in node.op.inputs]
             is_affine = (
                 node.type in _KEEP_ORDER
                 or (node.type in FUSED_NORM_OPS and not node.attr("is_training"))
@@ -115,7 +115,11 @@ class _Site:
     ) -> None:
         self.kernel, (self.old, self.new) = kernel, uses
         are_alike = len({tuple(node.type for node in chain) for chain in chains}) == 1
-        target, value = (chain[-1 if are_alike else 0].op.outputs[0] for chain in chains)
+        is_longer = are_alike and len(chains[0]) > 1
+        target, value = (
+            chain[-1].op.outputs[0] if is_longer else use.output
+            for use, chain in zip(uses, chains, strict=True)
+        )
         with target.graph.as_default():
             self.targets = [target, tf.shape(self.old.output)]
         with value.graph.as_default():
@@ -160,10 +164,10 @@ class Refit:
             if len(others := new.maps.get(twins.get(key, 0), ())) == len(uses)
             if any(use.source in damaged for use in uses)
         ]
-        old_marks = {use.node.op: None for uses, _ in pairs for use in uses}
+        old_marks = {use.output.op: None for uses, _ in pairs for use in uses}
         old_levels = stages.levels(old.runner, old_marks)
         twinned = [pair for uses in pairs for pair in zip(*uses, strict=True)]
-        new_marks = {b.node.op: old_levels[a.node.op] for a, b in twinned}
+        new_marks = {b.output.op: old_levels[a.output.op] for a, b in twinned}
         new_levels = stages.levels(new.runner, new_marks)
         self._kernels: list[_Kernel] = []
         self._sites: dict[int, list[_Site]] = {stage: [] for stage in sorted(new_marks.values())}
@@ -172,7 +176,7 @@ class Refit:
             self._kernels.append(kernel)
             for a, b in zip(uses, others, strict=True):
                 chains = old.chain(a, old_levels), new.chain(b, new_levels)
-                self._sites[old_levels[a.node.op]].append(_Site(kernel, (a, b), chains))
+                self._sites[old_levels[a.output.op]].append(_Site(kernel, (a, b), chains))
         targets = {k: [t for site in v for t in site.targets] for k, v in self._sites.items()}
         values = {k: [t for site in v for t in site.values] for k, v in self._sites.items()}
         self._old = stages.Stages(old.runner, old_marks, targets)

@@ -29,7 +29,7 @@ class KerasGraph(FlatGraph):
         nested: The calls of nested graphs of layers, with the inputs in the order of their own.
         code: The names of the layers whose ops come from code that morphtools does not know.
         weight_paths: The path of the innermost layer that holds each weight.
-        returned: The outputs as tensors of the outermost graph, also if a function made them.
+        tensors: Of the outermost graph, for each value that is not hidden in a function or loop.
     """
 
     model: Model
@@ -38,7 +38,7 @@ class KerasGraph(FlatGraph):
     nested: Sequence[Call]
     code: frozenset[str]
     weight_paths: Mapping[Weight, str]
-    returned: Sequence[tf.Tensor]
+    tensors: Mapping[Value, tf.Tensor]
 
     def uses(self) -> collections.Counter[int]:
         """Returns how often each layer is called, by its id."""
@@ -185,7 +185,7 @@ def _assemble(model: Model, specs: Nest, recording: Recording) -> KerasGraph:
         nested=nested,
         code=frozenset(code),
         weight_paths={weight: path for weight, path in paths.items() if weight is not None},
-        returned=recording.outputs,
+        tensors=flattener.tensors,
     )
 
 

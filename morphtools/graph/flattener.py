@@ -51,6 +51,7 @@ class Flattener:
         shapes: For the inputs, where they are to be more exact than the tensors' own.
 
     Attributes:
+        tensors: For each value that the outermost graph can see, its first tensor there.
         ops: Each op of the outermost graph that was visited, with the value of its first output.
     """
 
@@ -63,6 +64,7 @@ class Flattener:
         self.nodes: list[Node] = []
         self.weights: dict[int, Weight] = {}  # By the id of the variable.
         self.ops: dict[tf.Operation, Value] = {}
+        self.tensors: dict[Value, tf.Tensor] = {}
         self._layer_of = layer_of
         self._known: Known = {}
         self._branches: dict[tuple[int, int], list[tuple[tf.Graph, Known]]] = {}
@@ -75,6 +77,7 @@ class Flattener:
             node = Node(tensor.op, "Input", layer_of(tensor.op, None), is_activation=True)
             value = self._known[id(tensor)] = self._finish(node, [tensor])[0]
             value.shape = value.shape if shape is None else shape
+            self.tensors[value] = tensor
 
     def effects(self, outermost: tf.Graph | None) -> list[tuple[tf.Operation, str]]:
         """Returns the stateful ops that no output needs, but that run all the same."""
@@ -125,6 +128,8 @@ class Flattener:
                 outputs = self._add(op, kind, inputs, layer)
                 known.update(zip(map(id, op.outputs), outputs, strict=False))
             if caller is None:
+                for each in (each for each in op.outputs if id(each) in known):
+                    self.tensors.setdefault(known[id(each)], each)
                 self.ops.setdefault(op, known.get(id(op.outputs[0]), known[id(tensor)]))
         return [known[id(tensor)] for tensor in tensors]
 

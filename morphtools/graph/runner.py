@@ -25,7 +25,10 @@ class Runner:
         self, fetches: Any, feeds: Sequence[tf.Tensor] | None = None
     ) -> Callable[..., Any]:
         """Returns a function from `feeds`, by default the model's inputs, to a nest of tensors."""
-        return self._wrapped.prune(list(self.inputs if feeds is None else feeds), fetches)
+        fed = list(self.inputs if feeds is None else feeds)
+        # Without a signature, each call would first fail to match one, and print its tensors.
+        specs = tuple(tf.TensorSpec(each.shape, each.dtype) for each in fed)
+        return self._wrapped.prune(fed, fetches, input_signature=(specs, {}))
 
     def repeat(self, node: Node, replaced: Mapping[Value, tf.Tensor]) -> tf.Tensor:
         """Adds the op of a node once more, with some other inputs, and returns its first output."""

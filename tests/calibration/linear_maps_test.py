@@ -18,6 +18,7 @@ class LinearMapTest(parameterized.TestCase, tf.test.TestCase):
         ("dense", (3, 5), lambda: layers.Dense(4)),
         ("to_heads", (3, 5), lambda: layers.EinsumDense("abc,cde->abde", (3, 2, 4))),
         ("from_heads", (3, 2, 4), lambda: layers.EinsumDense("abcd,edc->aeb", (5, 3))),
+        ("transposed_kernel", (3, 5), lambda: layers.EinsumDense("abc,dce->abde", (3, 2, 4))),
         ("conv1d", (9, 3), lambda: layers.Conv1D(4, 3, 2, "causal")),
         ("valid", IMAGE, lambda: layers.Conv2D(5, (3, 2), (2, 1))),
         ("same", IMAGE, lambda: layers.Conv2D(5, (4, 3), 2, "same")),

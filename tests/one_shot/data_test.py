@@ -69,7 +69,7 @@ class RefitTest(parameterized.TestCase, tf.test.TestCase):
         model = chain(shape, maker, reader(), layers.BatchNormalization())
         maker.set_weights([np.concatenate([w[..., :4], 2 * w[..., :4]], -1) for w in maker.weights])
         result = prune(model, 0.5, data=noise(200, *shape))
-        self.assertCountEqual(np.flatnonzero(result.structure.masks[maker.name]) % 4, range(4))
+        self.assertCountEqual(np.array(result.structure.kept[maker.name]) % 4, range(4))
         self.assertLess(error(model, result.model, noise(50, *shape, seed=1)), 1e-4)
         self.assertLess(result.output_shift, 0.02)
         self.assertEqual((result.score, result.held_out), ("data", 20))
@@ -115,9 +115,9 @@ class RefitTest(parameterized.TestCase, tf.test.TestCase):
         tokens = np.random.default_rng(0).integers(1, 20, (60, 8)) * (np.arange(8) < 3)
         inputs, data = ([ids, mask], [tokens, tokens > 0]) if "mask" in kind else (ids, tokens)
         model = keras.Model(inputs, y)
-        first = prune(model, 0.3, data=data, keep="table").model.get_layer("last").kernel
+        first = prune(model, 0.3, data=data, keep=["table"]).model.get_layer("last").kernel
         table.embeddings.assign(np.vstack([noise(1, 6), table.embeddings[1:]]))
-        second = prune(model, 0.3, data=data, keep="table").model.get_layer("last").kernel
+        second = prune(model, 0.3, data=data, keep=["table"]).model.get_layer("last").kernel
         self.assertAllClose(first, second, atol=1e-4)
 
     def test_a_tied_table_is_not_refitted(self):
