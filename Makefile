@@ -2,6 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 OUT ?= runs/demo
+DATA ?= data
 CORE_TESTS := tests/tpu_util_test.py tests/regularizer/regularizer_test.py tests/one_shot/prune_test.py \
 	tests/report/report_test.py::ReportTest::test_shrink \
 	tests/training/distributed_test.py::StepTest
@@ -9,13 +10,16 @@ CORE_TESTS := tests/tpu_util_test.py tests/regularizer/regularizer_test.py tests
 # Without bytecode, each of the many processes that tests start would compile TensorFlow anew.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-quick test-tpu-tensorflow test-installs bench bench-accuracy bench-tpu calibrate sweep lint clean
+.PHONY: demo test test-hub bench-one-shot test-quick test-tpu-tensorflow test-installs bench bench-accuracy bench-tpu calibrate sweep lint clean
 
 demo: $(VENV)/.demo
 	$(BIN)/morphtools demo --out "$(OUT)" --overwrite
 
-test: $(VENV)/.compile
+test: $(VENV)/.compile test-hub
 	$(BIN)/pytest --numprocesses 2 --dist loadscope -rs
+
+test-hub: $(VENV)-hub/.hub
+	$(VENV)-hub/bin/pytest --numprocesses 2 tests/hub
 
 test-quick: $(VENV)/.compile
 	$(BIN)/pytest --numprocesses 2 --dist loadscope --quick
@@ -37,6 +41,11 @@ bench: $(VENV)/.dev
 bench-accuracy: $(VENV)/.bench
 	TF_CPP_MIN_LOG_LEVEL=3 $(BIN)/python -m benchmarks.accuracy
 
+bench-one-shot: $(VENV)/.bench $(VENV)-hub/.hub
+	TF_CPP_MIN_LOG_LEVEL=3 $(VENV)-hub/bin/python -m benchmarks.one_shot.ours "$(DATA)"
+	$(BIN)/python -m benchmarks.one_shot.rival "$(DATA)"
+	$(BIN)/python -m benchmarks.one_shot.plot
+
 bench-tpu: $(VENV)/.compile
 	TF_CPP_MIN_LOG_LEVEL=3 $(BIN)/python -m benchmarks.tpu_resnet
 
@@ -44,7 +53,8 @@ calibrate: $(VENV)/.compile
 	TF_CPP_MIN_LOG_LEVEL=3 $(BIN)/python -m benchmarks.tpu_shapes
 	TF_CPP_MIN_LOG_LEVEL=3 $(BIN)/python -m benchmarks.tpu_calibration
 
-sweep: $(VENV)/.dev
+sweep: $(VENV)/.dev $(VENV)-hub/.hub
+	TF_CPP_MIN_LOG_LEVEL=3 $(VENV)-hub/bin/python -m benchmarks.hub_families
 	TF_CPP_MIN_LOG_LEVEL=3 $(BIN)/python -m benchmarks.applications
 
 lint: $(VENV)/.dev
@@ -53,7 +63,7 @@ lint: $(VENV)/.dev
 	$(BIN)/mypy
 
 clean:
-	rm -rf $(VENV) $(VENV)-2.20 build *.egg-info
+	rm -rf $(VENV) $(VENV)-2.20 $(VENV)-hub build *.egg-info
 
 $(BIN)/pip:
 	$(PYTHON) -m venv $(VENV)
@@ -72,4 +82,9 @@ $(VENV)/.compile: $(VENV)/.dev
 $(VENV)-2.20/.core: pyproject.toml
 	$(PYTHON) -m venv $(@D)
 	$(@D)/bin/pip install --quiet --no-compile --disable-pip-version-check --editable . "tensorflow==2.20.*" pytest
+	touch $@
+
+$(VENV)-hub/.hub: pyproject.toml
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/pip install --quiet --no-compile --disable-pip-version-check --editable ".[hub,demo,litert]" pytest pytest-xdist
 	touch $@

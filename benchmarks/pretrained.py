@@ -10,17 +10,24 @@ import pathlib
 from collections.abc import Callable
 from typing import Any
 
-import huggingface_hub
 import keras
 import keras_hub
 import numpy as np
-from PIL import Image
 from safetensors.numpy import load_file
 
-RESNET = "timm/resnet18.a1_in1k"
-DISTILBERT = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
-DISTILGPT2 = "distilbert/distilgpt2"
-SENTENCE_TOKENS, WINDOW = 64, 128
+from benchmarks.pretrained_data import (
+    CALIBRATION_SENTENCES,
+    DISTILBERT,
+    DISTILGPT2,
+    RESNET,
+    SENTENCE_TOKENS,
+    VALIDATION_SENTENCES,
+    WINDOW,
+    download,
+    photos,
+    sentences,
+)
+
 _TEST_WINDOWS = 64
 
 
@@ -41,26 +48,6 @@ class Task:
     measure: Callable[[Any, tuple[Any, Any]], float]
 
 
-def download(name: str) -> str:
-    """Returns the folder of a model's files."""
-    patterns = ["*.json", "*.txt", "model.safetensors"]
-    return huggingface_hub.snapshot_download(name, allow_patterns=patterns)
-
-
-def photos(folder: pathlib.Path) -> tuple[np.ndarray, np.ndarray]:
-    """Returns one photo for each ImageNet class, in order, and the classes."""
-    paths = sorted((folder / "imagenet").glob("*.jpg"))
-    images = np.stack([np.asarray(Image.open(path).convert("RGB")) for path in paths])
-    return images, np.array([int(path.stem) for path in paths])
-
-
-def sentences(folder: pathlib.Path, split: str) -> tuple[list[str], np.ndarray]:
-    """Returns the sentences of a split of SST-2 and their labels, in a fixed random order."""
-    lines = (folder / "sst2" / f"{split}.tsv").read_text("utf-8").splitlines()
-    rows = [lines[i].rsplit("\t", 1) for i in np.random.default_rng(0).permutation(len(lines))]
-    return [text for text, _ in rows], np.array([int(label) for _, label in rows])
-
-
 def resnet18(folder: pathlib.Path) -> Task:
     """Even classes calibrate and tune, and odd ones test."""
     model = keras_hub.models.ImageClassifier.from_preset(download(RESNET))
@@ -79,8 +66,9 @@ def distilbert(folder: pathlib.Path) -> Task:
     for layer, name in ((model.pooled_dense, "pre_classifier"), (model.output_dense, "classifier")):
         layer.set_weights([stored[f"{name}.weight"].T, stored[f"{name}.bias"]])
     x, y = sentences(folder, "train")
-    train, validation = (x[:-872], y[:-872]), (x[-872:], y[-872:])
-    return Task(model, x[:512], train, validation, sentences(folder, "dev"), "accuracy", accuracy)
+    end, test = len(x) - VALIDATION_SENTENCES, sentences(folder, "dev")
+    train, validation = (x[:end], y[:end]), (x[end:], y[end:])
+    return Task(model, x[:CALIBRATION_SENTENCES], train, validation, test, "accuracy", accuracy)
 
 
 def distilgpt2(folder: pathlib.Path) -> Task:
