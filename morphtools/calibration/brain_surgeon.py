@@ -16,7 +16,7 @@ from scipy.linalg import blas
 from morphtools.calibration.moments import mirrored
 
 # Shares of the mean diagonal: for H, and against rounding in G.
-_DAMPING, _JITTER = 0.01, 1e-3
+DAMPING, _JITTER = 0.01, 1e-3
 # Each round removes this share of the channels, chosen one by one among twice as many.
 _ROUND_SHARE, _SMALLEST_ROUND = 1 / 24, 8
 
@@ -42,7 +42,7 @@ class Block:
         """Takes H, W and G. The channel of a row that must stay is -1."""
         root = scipy.linalg.cholesky(_damped(gradients, _JITTER), lower=True, check_finite=False)
         # The transpose is the same matrix, in the order in which LAPACK needs no copy.
-        factor = scipy.linalg.cholesky(_damped(inputs, _DAMPING).T, False, True, False)
+        factor = scipy.linalg.cholesky(_damped(inputs, DAMPING).T, False, True, False)
         upper = scipy.linalg.lapack.dpotri(factor, overwrite_c=True)[0]
         inverse = mirrored(upper)
         return cls(inverse, np.ascontiguousarray(kernel @ root), channels.copy()).compact()

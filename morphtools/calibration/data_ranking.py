@@ -7,14 +7,22 @@ import numpy as np
 from scipy.sparse import coo_array, csgraph
 
 from morphtools.calibration import brain_surgeon
+from morphtools.calibration.examples import Examples
 from morphtools.calibration.linear_maps import LinearMap
 from morphtools.calibration.measurement import Measurement, Reader
+from morphtools.calibration.trial_cuts import TrialCuts
 from morphtools.costs.network import Network
 from morphtools.graph.flat import Weight
 from morphtools.selection.ranking import Coverage
 
 # The second moment of more inputs than this would take too much memory and time.
 MOST_INPUTS = 6144
+# A trial takes channels out until it should do this harm, and between these shares of them.
+_TRIAL_LOSS, _TRIAL_SHARES = 0.02, (0.2, 0.7)
+# All trials together take at most this many passes over the examples.
+_TRIAL_PASSES = 2
+# How far a trial may correct the estimates. It is made on few examples.
+_FACTORS = 0.3, 1000
 
 
 class DataRanking:
@@ -70,21 +78,34 @@ class Readers:
         ]
 
     def harms(
-        self, measured: Measurement, has_offset: set[int], count: int, step: Callable[[float], None]
+        self,
+        measured: Measurement,
+        trials: TrialCuts,
+        examples: Examples,
+        step: Callable[[float], None],
     ) -> np.ndarray:
-        """Returns the scores from `count` examples. `step` is told each share of the work done."""
+        """Returns the scores. `step` is told each share of the work that is done."""
         harms = self._harms_by_weights(measured.harms)
-        for channels, keys in self._components():
+        factors, components = np.full(len(harms), np.nan), list(self._components())
+        share = _TRIAL_PASSES * examples.count / examples.held_out / max(len(components), 1)
+        for channels, keys in components:
+            readers = {key: measured.readers.pop(key) for key in keys}
+            readers = {key: reader for key, reader in readers.items() if reader.inputs.count}
             blocks = [
                 block
-                for key in keys
-                for block in self._blocks(
-                    key, measured.readers.pop(key), key in has_offset, channels, count
-                )
+                for key, reader in readers.items()
+                for block in self._blocks(key, reader, trials, channels, examples.count)
             ]
             harms[channels] = brain_surgeon.harms_in_turn(blocks, harms[channels])
+            del blocks
+            if readers and not self._has_others[channels].any():
+                gone, expected = _trial(channels, harms[channels])
+                cuts = {k: (r.inputs, np.isin(self.channels[k], gone)) for k, r in readers.items()}
+                factors[channels] = trials.loss(cuts, share) / expected
             step(len(keys) / len(self.channels))
-        return harms
+        is_known = factors > 0
+        usual = np.median(factors[is_known]) if is_known.any() else 1
+        return harms * np.where(is_known, np.clip(factors, *_FACTORS), usual) / 2
 
     def _harms_by_weights(self, measured: Mapping[int, np.ndarray]) -> np.ndarray:
         """Optimal Brain Damage (LeCun et al., 1989), where no refit makes up for a channel."""
@@ -114,15 +135,22 @@ class Readers:
         yield from ((np.flatnonzero(labels == label), each) for label, each in keys.items())
 
     def _blocks(
-        self, key: int, reader: Reader, has_offset: bool, channels: np.ndarray, count: int
+        self, key: int, reader: Reader, trials: TrialCuts, channels: np.ndarray, count: int
     ) -> Iterator[brain_surgeon.Block]:
-        if not reader.inputs.count:
-            return
         use = self._maps[key][0]
-        kernel = use.matrices(np.float64(use.variable.numpy()))
+        kernel = use.matrices(np.asarray(use.variable.numpy(), np.float64))
         kernel = kernel if reader.basis is None else kernel @ reader.basis
-        inputs = reader.inputs.second(centred=has_offset)[0]
+        inputs = reader.inputs.second(centred=trials.has_offset(key))[0]
         gradients = reader.gradients.second(centred=False)[0] * reader.rows / count
         ids = self.channels[key]
         local = np.where(ids >= 0, np.searchsorted(channels, ids), -1)
         yield from map(brain_surgeon.Block.of, inputs, kernel, gradients, local)
+
+
+def _trial(channels: np.ndarray, harms: np.ndarray) -> tuple[np.ndarray, float]:
+    """Returns the channels to try a cut without, and the loss that their harms add up to."""
+    order = np.argsort(harms)
+    losses = np.cumsum(harms[order]) / 2
+    least, most = (max(1, round(share * len(order))) for share in _TRIAL_SHARES)
+    count = np.clip(np.searchsorted(losses, _TRIAL_LOSS), least, most)
+    return channels[order[:count]], losses[count - 1]

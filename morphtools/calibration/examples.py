@@ -18,11 +18,11 @@ _MOST_HELD_OUT, _CHECKED_AT_ONCE = 64, 64
 
 
 class Batch(NamedTuple):
-    """Rows of one pool. After the first `count` they repeat, so that all batches are as large."""
+    """Rows of one pool. After the first `size` they repeat, so that all batches are as large."""
 
     pool: sources.Pool
     rows: np.ndarray
-    count: int
+    size: int
     is_held_out: bool
 
 

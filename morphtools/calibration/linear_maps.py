@@ -6,7 +6,7 @@ Arrays here have a first axis over the groups of a grouped convolution, and othe
 import collections
 import math
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -42,7 +42,7 @@ class LinearMap:
         self.node, self._at, self.variable = node, at, weight.variable
         self.data, self.output = graph.tensors[at.data], graph.tensors[at.output]
         self.source = at.data.node
-        self._sizes: Any = at.kernel.shape
+        self._sizes = cast(tuple[int, ...], at.kernel.shape)
         self._has_window = node.type not in (*CONTRACTION_OPS, "MatMul")
         self._read, self._made = [at.data_axis], [at.output_axis]
         summed, made = [*range(len(self._sizes) - 2), at.kernel_in], [at.kernel_out]

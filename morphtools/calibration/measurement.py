@@ -75,7 +75,7 @@ class Measurement:
         for index, batch in enumerate(batches):
             inputs = keras.tree.flatten(examples.tensors(batch))
             try:
-                found = function(*inputs, tf.constant([index, 0]), tf.constant(batch.count))
+                found = function(*inputs, tf.constant([index, 0]), tf.constant(batch.size))
             except tf.errors.OpError as error:
                 raise MorphtoolsError(
                     f"Model {self._name!r} does not run on data: {cause_of(error)}"
@@ -85,7 +85,7 @@ class Measurement:
                     f"Model {self._name!r} puts out NaN or infinity on data. Check that the data "
                     "is scaled as the model expects, and that the weights are finite."
                 )
-            self._take_in(found, batch, examples.count / batch.count)
+            self._take_in(found, batch, examples.count / batch.size)
             for key, harm in found["harms"].items():
                 self.harms[key] = self.harms.get(key, 0) + harm.numpy() / examples.count
             step()
@@ -153,7 +153,9 @@ def _basis(use: LinearMap) -> np.ndarray | None:
     _, inputs, outputs = use.shape
     if outputs <= 8 * inputs:
         return None
-    return np.linalg.qr(use.matrices(np.float32(use.variable.numpy())).swapaxes(1, 2))[0]
+    return np.linalg.qr(use.matrices(np.asarray(use.variable.numpy(), np.float32)).swapaxes(1, 2))[
+        0
+    ]
 
 
 def _handle(variable: Any, handles: Mapping[int, tf.Tensor]) -> tf.Tensor | None:

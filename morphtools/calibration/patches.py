@@ -30,7 +30,7 @@ def patches(
 
     examples, *places = np.unravel_index(rows, sizes)
     outputs = np.stack(places, -1)[:, None]
-    taps = np.indices(window).reshape(len(window), -1).T * dilations
+    taps = np.indices(window.tolist()).reshape(len(window), -1).T * dilations
     if at.is_transposed:
         sources, between = np.divmod(outputs + padding - taps, strides)
         sources[between != 0] = -1

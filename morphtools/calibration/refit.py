@@ -13,62 +13,21 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from morphtools.calibration import linear_maps, stages
+from morphtools.calibration import stages
 from morphtools.calibration.data_ranking import MOST_INPUTS
 from morphtools.calibration.examples import Batch, Examples
 from morphtools.calibration.linear_maps import LinearMap
 from morphtools.calibration.regression import Regression
+from morphtools.calibration.traced import Traced
 from morphtools.frontend.keras_adapter import KerasGraph
-from morphtools.graph.flat import FUSED_NORM_OPS, Node, all_nodes
-from morphtools.graph.runner import Runner
+from morphtools.graph.flat import Node, all_nodes
 from morphtools.keras_compat import libraries
-from morphtools.surgery.offsets import Offset, Offsets
+from morphtools.surgery.offsets import Offset
 from morphtools.surgery.surgery import Surgery
 from morphtools.surgery.weight_slices import take
 
 # The examples are taken in parts, whose values between two stages fit in this.
 _STATE_BYTES = 2**30
-_KEEP_ORDER = ("BiasAdd", "Cast", "ExpandDims", "Reshape", "Squeeze")
-
-
-class Traced:
-    """A model's trace at the size of a batch, with the kernels that can be refitted."""
-
-    def __init__(self, graph: KerasGraph) -> None:
-        self.graph, self.runner, self._offsets = graph, Runner(graph), Offsets(graph)
-        self.maps = linear_maps.find(graph)
-
-    def offsets(self, uses: Sequence[LinearMap]) -> list[Offset]:
-        """Returns the weights that can take a constant for each output channel of a kernel."""
-        first, *others = (self._offsets.after(use.node) for use in uses)
-        ids = [id(each.variable) for each in first]
-        is_shared = all([id(each.variable) for each in found] == ids for found in others)
-        size = uses[0].shape[0] * uses[0].shape[2]
-        fits = all(e.uses == len(uses) and e.variable.shape.num_elements() == size for e in first)
-        return first if is_shared and fits else []
-
-    def chain(self, use: LinearMap, level_of: Mapping[tf.Operation, int]) -> list[Node]:
-        """Returns a product, and the ops after it that only scale it and add to it."""
-        chain = [use.node]
-        while len(readers := self._offsets.readers[value := chain[-1].outputs[0]]) == 1:
-            node = readers[0]
-            if node.op.graph is not self.runner.graph or value in self.graph.ends[1]:
-                break
-            others = [each for each in node.inputs if each is not value]
-            earlier = [level_of[each.op] < level_of[use.output.op] for each in node.op.inputs]
-            is_affine = (
-                node.type in _KEEP_ORDER
-                or (node.type in FUSED_NORM_OPS and not node.attr("is_training"))
-                or node.type in ("AddN", "AddV2", "Sub")
-                or (node.type == "Mul" and not any(each.node.is_activation for each in others))
-            )
-            is_broadcast = others and node.type not in _KEEP_ORDER
-            if not is_affine or earlier.count(False) > 1:
-                break
-            if is_broadcast and node.outputs[0].shape != value.shape:
-                break
-            chain.append(node)
-        return chain
 
 
 @dataclasses.dataclass(eq=False)
@@ -141,7 +100,9 @@ class _Site:
         # A channel whose gamma is near zero cannot take up any error.
         errors *= scale / (scale**2 + 1e-4 * np.mean(scale**2) + np.finfo(np.float32).tiny)
         errors = new.grouped(errors)
-        inputs = errors[..., :0] if self.kernel.is_too_wide else new.inputs(data, shape, rows)
+        inputs = (
+            errors[..., :0] if self.kernel.is_too_wide else new.inputs(data, tuple(shape), rows)
+        )
         self.kernel.regression.add(np.asarray(inputs, np.float32), errors, is_held_out)
 
 
@@ -161,12 +122,12 @@ class Refit:
         pairs = [
             (uses, others)
             for key, uses in old.maps.items()
-            if len(others := new.maps.get(twins.get(key, 0), ())) == len(uses)
+            if len(others := new.maps.get(twins.get(key, 0), [])) == len(uses)
             if any(use.source in damaged for use in uses)
         ]
         old_marks = {use.output.op: None for uses, _ in pairs for use in uses}
         old_levels = stages.levels(old.runner, old_marks)
-        twinned = [pair for uses in pairs for pair in zip(*uses, strict=True)]
+        twinned = [pair for uses, others in pairs for pair in zip(uses, others, strict=True)]
         new_marks = {b.output.op: old_levels[a.output.op] for a, b in twinned}
         new_levels = stages.levels(new.runner, new_marks)
         self._kernels: list[_Kernel] = []

@@ -72,13 +72,18 @@ class Regression:
             index = next((each for each in near if each not in tried), best)
 
     def _solution(self, penalty: float) -> tuple[np.ndarray, np.ndarray]:
-        slope = np.zeros_like(self.slope)
-        for group, (xx, xy) in enumerate(zip(*self._second, strict=True)):
-            if xx.size and (variance := np.trace(xx) / len(xx)) > 0:
-                damped = xx.astype(np.float32)
-                damped[np.diag_indices_from(xx)] += penalty * variance
-                # The transpose is the same matrix, in the order in which LAPACK needs no copy.
-                factor, failed = scipy.linalg.lapack.spotrf(damped.T, clean=0, overwrite_a=1)
-                slope[group] = 0 if failed else scipy.linalg.lapack.spotrs(factor, xy)[0]
+        slope = np.stack([ridge(xx, xy, penalty) for xx, xy in zip(*self._second, strict=True)])
         inputs, errors = self._moments.means()
         return slope, np.asarray((errors - inputs @ slope) * self._has_intercept, np.float32)
+
+
+def ridge(xx: np.ndarray, xy: np.ndarray, penalty: float) -> np.ndarray:
+    """Solves normal equations under a penalty in units of the mean variance, or returns zeros."""
+    if xx.size and (variance := np.trace(xx) / len(xx)) > 0:
+        damped = xx.astype(np.float32)
+        damped[np.diag_indices_from(xx)] += penalty * variance
+        # The transpose is the same matrix, in the order in which LAPACK needs no copy.
+        factor, failed = scipy.linalg.lapack.spotrf(damped.T, clean=0, overwrite_a=1)
+        if not failed:
+            return scipy.linalg.lapack.spotrs(factor, xy)[0]
+    return np.zeros(xy.shape, np.float32)

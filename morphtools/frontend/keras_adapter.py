@@ -208,7 +208,7 @@ def _call(recorded: Recorded, flattener: Flattener) -> Call:
         known(inputs),
         known(tensors(recorded.outputs)),
         tf.nest.map_structure(described, (recorded.args, recorded.kwargs)),
-        parent and parent.layer,
+        None if parent is None else parent.layer,
         is_part=parent is not None and parent.name == recorded.name,
     )
 

@@ -34,7 +34,7 @@ def mismatch(
     """Returns the name of the first layer among `calls` that does not do as planned, if any."""
     if (layer := shared_weight(graph, after)) is not None:
         return layer
-    found = collections.defaultdict(set)
+    found: dict[int, set[Any]] = collections.defaultdict(set)
     for call in after.calls:
         found[id(call.layer)].update(value.shape or () for value in call.outputs)
     for call in calls:

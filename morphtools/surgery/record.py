@@ -4,6 +4,7 @@ A class works its widths out in `__init__` or `build`, so its config describes t
 record holds the edits, and the way back from the saved config to the original's.
 """
 
+import inspect
 import json
 import warnings
 from collections.abc import Iterator, Mapping
@@ -108,7 +109,7 @@ def _needs_record(layer: Layer, edits: Mapping[int, Edit]) -> bool:
         return layer_kinds.is_users(layer) and not _saves_its_graph(layer)
     if edit.call is None:
         return False
-    has_own_build = not getattr(type(layer).build, "_is_default", False)
+    has_own_build = not getattr(inspect.getattr_static(type(layer), "build"), "_is_default", False)
     has_parts = len(libraries.sublayers(layer)) > 1
     return bool(edit.weights or edit.attributes or has_own_build) or (
         has_parts and any(id(each) in edits for each in libraries.sublayers(layer)[1:])
