@@ -1,14 +1,14 @@
 """Builds a piece of a graph as a program of its own, at other widths."""
 
-import math
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
-from morphtools.channels.channel_map import ChannelMap, full_size
-from morphtools.costs.pieces import Dimension, Piece, dimension
+from morphtools.channels.channel_map import Axis, ChannelMap, full_size
+from morphtools.channels.rules import ELEMENTWISE
+from morphtools.costs.pieces import Piece, families_of
 from morphtools.costs.products import Width
 from morphtools.graph.flat import Node, Value
 from morphtools.graph.shape_arithmetic import fold
@@ -32,19 +32,19 @@ class Sized:
         self, piece: Piece, channels: ChannelMap, wanted: Mapping[Width, float], batch_scale: float
     ) -> None:
         self._piece, self._channels, self._batch_scale = piece, channels, batch_scale
-        lengths = [(w, full_size(w)) for w in (piece.x, piece.y)] + [
-            (axis, value.shape[index])
-            for node in piece.nodes
-            for value in (*self._inputs(node), node.outputs[0])
-            for index, axis in channels.values.get(value, {}).items()
-            if value.shape
-        ]
-        self._shares: dict[Dimension, float] = {}
+        self._counts = channels.sizes
         for width, size in wanted.items():
-            if own := dimension(channels, width):
-                units = math.gcd(*(n or 0 for w, n in lengths if dimension(channels, w) == own))
-                self._shares[own] = max(1, round(size / full_size(width) * units)) / units
-        self.x, self.y = (round(full_size(w) * self._share(w)) for w in (piece.x, piece.y))
+            members = np.isin(channels.families, list(families_of(channels, width)))
+            scaled = np.rint(channels.sizes[members] * size / full_size(width))
+            self._counts[members] = np.maximum(scaled, 1)
+        self.x, self.y = self._length(piece.x), self._length(piece.y)
+        self._implied = dict(self._implied_axes())
+        # A tensor that is only repeated and reshaped, as shared heads are, is fed as it ends up.
+        self._fed_as: dict[Value, Value] = {}
+        for node in (each for each in piece.nodes if each.type == "Reshape" and self._inputs(each)):
+            given, made = node.inputs[0], node.outputs[0]
+            if np.prod(self._shape(given)) != np.prod(self._shape(made)):
+                self._fed_as[given] = made
 
     def signature(self) -> list[Any]:
         """Returns all that its time depends on, so that equal pieces are timed once."""
@@ -122,14 +122,32 @@ class Sized:
             is_plain = fixed is None or dtype.is_integer or dtype.is_bool
             yield value, fixed if is_plain else np.asarray(fixed, np.float64)
 
-    def _share(self, width: Width) -> float:
-        return self._shares.get(dimension(self._channels, width), 1.0)
+    def _length(self, width: Width) -> int:
+        if not isinstance(width, Axis):
+            return width
+        return int(sum(self._counts[group] * repeat for group, repeat in width.runs))
+
+    def _implied_axes(self) -> Iterator[tuple[Value, dict[int, Axis]]]:
+        """Yields the channels of inputs that carry none, but whose code makes them to fit."""
+        product = self._piece.product
+        if product and product.layout and isinstance(product.inputs, Axis):
+            yield product.layout.data, {product.layout.data_axis: product.inputs}
+            yield product.layout.kernel, {product.layout.kernel_in: product.inputs}
+        for node in self._piece.nodes:
+            output = node.outputs[0]
+            axes = self._channels.values.get(output, {})
+            for value in self._inputs(node) if node.type in ELEMENTWISE else ():
+                # Broadcasting lines axes up from the right.
+                shape = value.shape or ()
+                moved = {i + len(shape) - len(output.shape or ()): a for i, a in axes.items()}
+                yield value, {i: a for i, a in moved.items() if i >= 0 and shape[i] == len(a.ids)}
 
     def _shape(self, value: Value) -> list[int]:
+        value = self._fed_as.get(value, value)
         sizes = [float(size or 0) for size in value.shape or ()]
-        axes = self._channels.values.get(value, {})
+        axes = self._implied.get(value, {}) | self._channels.values.get(value, {})
         for index, axis in axes.items():
-            sizes[index] *= self._share(axis)
+            sizes[index] = self._length(axis)
         if sizes and value.node.is_activation:
             sizes[0] *= self._batch_scale
         return [round(size) for size in sizes]

@@ -9,7 +9,7 @@ from scipy import optimize
 from morphtools.channels.channel_map import full_size
 from morphtools.costs.network import Network
 from morphtools.costs.piece_programs import Sized
-from morphtools.costs.pieces import Piece, dimension
+from morphtools.costs.pieces import Piece, families_of
 from morphtools.costs.products import Width
 from morphtools.runtimes import probes, table
 from morphtools.runtimes.bench import Bench
@@ -34,7 +34,7 @@ def padded(widths: np.ndarray, steps: np.ndarray) -> np.ndarray:
 
 def steps_of(pieces: Sequence[Piece], network: Network, bench: Bench) -> list[Step]:
     """Returns the step of each piece's `y`."""
-    kinds = [p.kind if dimension(network.channels, p.y) else None for p in pieces]
+    kinds = [p.kind if families_of(network.channels, p.y) else None for p in pieces]
     makers = {kind: functools.partial(_probes, kind) for kind in probes.KINDS if kind in kinds}
     times = bench.ops(makers, "the kernels' steps") if bench.runtime else {}
     found = {k: probes.step_of(times[k]) if k in times else probes.USUAL_STEP for k in makers}

@@ -15,9 +15,6 @@ from morphtools.costs.products import Product, Width
 from morphtools.graph.flat import FUSED_NORM_OPS, PRODUCT_OPS, Node, Value
 from morphtools.graph.shape_arithmetic import fold
 
-# The families whose counts settle an axis. Axes of one dimension shrink together.
-Dimension = frozenset[int]
-
 _LEADING = ("ExpandDims", "Pad", "Reshape", "SpaceToBatchND")
 _ANY_WIDTH = "AvgPool AvgPool3D BatchToSpaceND BiasAdd Max MaxPool MaxPool3D Mean Min MirrorPad"
 _ANY_WIDTH += " PadV2 ResizeBilinear ResizeNearestNeighbor Select Softmax Squeeze Sum Transpose"
@@ -68,10 +65,12 @@ class Piece:
         return self.product.repeats + weights, read / full_size(self.x), written
 
 
-def dimension(channels: ChannelMap, width: Width) -> Dimension:
+def families_of(channels: ChannelMap, width: Width) -> set[int]:
     """Returns the families that a width shrinks with: none, if it cannot."""
-    groups = width.groups - channels.frozen.keys() if isinstance(width, Axis) else ()
-    return frozenset(int(channels.families[group]) for group in groups)
+    if not isinstance(width, Axis):
+        return set()
+    held = channels.families[list(channels.frozen)].tolist()
+    return set(channels.families[list(width.groups)].tolist()).difference(held)
 
 
 def divide(network: Network) -> list[Piece]:
@@ -94,13 +93,13 @@ def _divide(
         for value in node.inputs:
             readers[value].append(node)
 
-    def dimensions(*values: Value) -> set[Dimension]:
+    def families_in(*values: Value) -> set[int]:
         axes = (axis for value in values for axis in channels.values.get(value, {}).values())
-        return {dimension(channels, axis) for axis in axes} - {frozenset()}
+        return set().union(*(families_of(channels, axis) for axis in axes))
 
     def can_repeat(node: Node) -> bool:
         values = (*node.inputs, node.outputs[0])
-        is_plain = node.type in _RESIZABLE or (node.type == "GatherV2" and not dimensions(*values))
+        is_plain = node.type in _RESIZABLE or (node.type == "GatherV2" and not families_in(*values))
         return is_plain and all(map(_can_make_up, values))
 
     # Backwards, so that a chain of leading ops finds the product at its end.
@@ -124,13 +123,13 @@ def _divide(
         product, is_plain = products.get(node), can_repeat(node)
         sources = [value.node for value in node.inputs if value.node in owners]
         piece = owners[max(sources, key=position.__getitem__)] if sources else None
-        own = {dimension(channels, width) for width in (piece.x, piece.y)} if piece else set()
-        joins = is_plain and not product and dimensions(*node.inputs, node.outputs[0]) <= own
+        own = families_of(channels, piece.x) | families_of(channels, piece.y) if piece else set()
+        joins = is_plain and not product and families_in(*node.inputs, node.outputs[0]) <= own
         if piece is None or not joins:
             if not is_plain and not node.outputs[0].tensor.dtype.is_floating:
                 continue
             axes = channels.values.get(node.outputs[0], {}).values()
-            widths: list[Width] = [*(axis for axis in axes if dimension(channels, axis)), 1, 1]
+            widths: list[Width] = [*(axis for axis in axes if families_of(channels, axis)), 1, 1]
             x, y = (product.inputs, product.outputs) if product else (widths[1], widths[0])
             piece = Piece(node, x, y, product, not is_plain, runs)
         owners[node] = piece

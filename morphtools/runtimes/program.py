@@ -105,7 +105,8 @@ def _of_function(graph: FlatGraph, batch: int) -> Program:
             "a SavedModel or a concrete function."
         )
     _check_batch(graph, batch, [v.tensor.shape[0] for v in inputs if v.tensor.shape.rank])
-    function = Runner(graph).function([value.tensor for value in outputs])
+    runner = Runner(graph)
+    function = runner.function(runner.graph.outputs or [value.tensor for value in outputs])
     specs = [_batched(value.shape or (), value.tensor.dtype, batch) for value in inputs]
     return Program(lambda *tensors: function(*tensors), specs)
 

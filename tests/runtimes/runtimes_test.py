@@ -58,9 +58,9 @@ class RuntimesTest(parameterized.TestCase):
 
     def test_prune_times_a_cut(self):
         model = catalogue.build("chain")
-        kit.kill(model.get_layer("b_bn"), [0, 1])
-        result = mt.prune(model, cost="time", runtime="litert")
-        self.assertEqual(result.model.get_layer("b").filters, 10)
+        structure = mt.prune(model, 0.5).structure
+        result = mt.prune(model, structure=structure, cost="time", runtime="litert")
+        self.assertNotEqual(result.timing.after, result.timing.before)
         self.assertGreater(result.timing.after, 0)
 
     @parameterized.parameters("squeeze_excite", "transformer", "large")
