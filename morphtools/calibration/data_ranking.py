@@ -13,7 +13,6 @@ from morphtools.costs.network import Network
 from morphtools.graph.flat import Weight
 from morphtools.selection.ranking import Coverage
 
-NAME = "data"
 # The second moment of more inputs than this would take too much memory and time.
 MOST_INPUTS = 6144
 
@@ -21,7 +20,7 @@ MOST_INPUTS = 6144
 class DataRanking:
     """A `Ranking`, which has its scores once `rank` has been called."""
 
-    name, threshold, compares_across_layers = NAME, 0.0, True
+    name, threshold, compares_across_layers = "data", 0.0, True
 
     def __init__(self, network: Network) -> None:
         self.coverage = Coverage(network.made_groups, "convolution or dense layer")
