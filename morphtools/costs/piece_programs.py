@@ -128,10 +128,11 @@ class Sized:
         return int(sum(self._counts[group] * repeat for group, repeat in width.runs))
 
     def _implied_axes(self) -> Iterator[tuple[Value, dict[int, Axis]]]:
-        """Yields the channels of inputs that carry none, but whose code makes them to fit."""
+        """Yields the channels of inputs that are made to fit, whatever channels they carry."""
         product = self._piece.product
         if product and product.layout and isinstance(product.inputs, Axis):
-            yield product.layout.data, {product.layout.data_axis: product.inputs}
+            if not self._channels.axis(product.layout.data, product.layout.data_axis):
+                yield product.layout.data, {product.layout.data_axis: product.inputs}
             yield product.layout.kernel, {product.layout.kernel_in: product.inputs}
         for node in self._piece.nodes:
             output = node.outputs[0]
@@ -145,7 +146,7 @@ class Sized:
     def _shape(self, value: Value) -> list[int]:
         value = self._fed_as.get(value, value)
         sizes = [float(size or 0) for size in value.shape or ()]
-        axes = self._implied.get(value, {}) | self._channels.values.get(value, {})
+        axes = self._channels.values.get(value, {}) | self._implied.get(value, {})
         for index, axis in axes.items():
             sizes[index] = self._length(axis)
         if sizes and value.node.is_activation:

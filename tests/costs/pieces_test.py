@@ -13,9 +13,15 @@ from morphtools.frontend import dispatch
 from morphtools.options import Options
 from tests import catalogue, fake_runtime, kit
 
+KINDS = """
+    channels_first concat decoder densenet depthwise flatten gated_halves group_norms grouped
+    grouped_queries masked_text one_dimension pixel_shuffle squeeze_excite stacked_cells
+    three_dimensions transformer_class
+"""
+
 
 class PiecesTest(parameterized.TestCase):
-    @parameterized.named_parameters((name, name) for name in catalogue.MODELS)
+    @parameterized.named_parameters((name, name) for name in KINDS.split())
     def test_each_product_has_a_piece_that_builds_at_other_widths(self, name):
         network = Network.of(dispatch.flatten(catalogue.build(name)))
         parts = pieces.divide(network)

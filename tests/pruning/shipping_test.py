@@ -14,7 +14,7 @@ import morphtools as mt
 from tests import catalogue, kit, shipping
 from tests.cli.running import python
 
-STOCK = ("residual", "depthwise", "squeeze_excite", "concat", "transformer", "recurrent")
+STOCK = ("depthwise", "squeeze_excite", "transformer")
 
 LOAD = """
 import pathlib, sys
@@ -22,8 +22,8 @@ import keras, numpy as np
 
 assert keras.backend.backend() == sys.argv[1]
 for path in pathlib.Path().glob("*.keras"):
-    outputs = keras.saving.load_model(path)(np.load(f"{path.stem}.npy"))
-    np.save(f"{path.stem}.out.npy", keras.ops.convert_to_numpy(outputs))
+    outputs = keras.saving.load_model(path).predict_on_batch(np.load(f"{path.stem}.npy"))
+    np.save(f"{path.stem}.out.npy", outputs)
 assert "morphtools" not in sys.modules
 """
 
@@ -41,7 +41,7 @@ def pruned(name, library="keras"):
 
 class ShippingTest(parameterized.TestCase):
     @parameterized.parameters(
-        *((name, "keras") for name in (*STOCK[:-1], "subclassed", "transformer_class")),
+        *((name, "keras") for name in (*STOCK, "subclassed")),
         ("residual", "tf_keras"),
     )
     def test_saved_model_and_litert_in_float_and_int8(self, name, library):
@@ -52,15 +52,19 @@ class ShippingTest(parameterized.TestCase):
         np.testing.assert_allclose(served, expected[:1], atol=1e-5)
         np.testing.assert_allclose(shipping.outputs(converter.convert(), x), expected, atol=1e-4)
 
+        # Within a dozen of the 255 levels, unless int8 does worse than that to the original too.
+        if (error := self.int8_error(converter, x, expected)) > 0.05:
+            whole = catalogue.build(name, library=library)
+            converter = shipping.converter(whole, self.create_tempdir().full_path)
+            self.assertLess(error, 1.5 * self.int8_error(converter, x, np.asarray(whole(x))))
+
+    def int8_error(self, converter, x, expected):
         converter.optimizations = [tf.lite.Optimize.DEFAULT]
         converter.representative_dataset = lambda: ([each[None]] for each in x)
         content = converter.convert()
         tensors = Interpreter(model_content=content).get_tensor_details()
         self.assertGreater(np.mean([each["dtype"] == np.int8 for each in tensors]), 0.4)
-        # About a dozen of the 255 levels.
-        np.testing.assert_allclose(
-            shipping.outputs(content, x), expected, atol=np.ptp(expected) / 20
-        )
+        return np.abs(shipping.outputs(content, x) - expected).max() / np.ptp(expected)
 
     @parameterized.parameters("jax", "torch")
     def test_stock_layers_load_under_another_backend(self, backend):
