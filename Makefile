@@ -9,13 +9,16 @@ CORE_TESTS := tests/tpu_util_test.py tests/regularizer/regularizer_test.py tests
 # Without bytecode, each of the many processes that tests start would compile TensorFlow anew.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-quick test-tpu-tensorflow test-installs bench bench-accuracy bench-tpu calibrate sweep lint clean
+.PHONY: demo test with-torch test-quick test-tpu-tensorflow test-installs bench bench-accuracy bench-tpu calibrate sweep lint clean
 
 demo: $(VENV)/.demo
 	$(BIN)/morphtools demo --out "$(OUT)" --overwrite
 
 test: $(VENV)/.compile
 	$(BIN)/pytest --numprocesses 2 --dist loadscope -rs
+
+# Where pip finds no CPU build of this release, it takes one with CUDA, of several GB.
+with-torch: $(VENV)/.torch
 
 test-quick: $(VENV)/.compile
 	$(BIN)/pytest --numprocesses 2 --dist loadscope --quick
@@ -59,7 +62,7 @@ $(BIN)/pip:
 	$(PYTHON) -m venv $(VENV)
 
 # One stamp file for each extra, so that pip runs again only when the requirements change.
-$(VENV)/.bench $(VENV)/.demo $(VENV)/.dev: $(VENV)/.%: pyproject.toml | $(BIN)/pip
+$(VENV)/.bench $(VENV)/.demo $(VENV)/.dev $(VENV)/.torch: $(VENV)/.%: pyproject.toml | $(BIN)/pip
 	$(BIN)/pip install --quiet --no-compile --disable-pip-version-check --editable ".[$*]"
 	touch $@
 
