@@ -126,7 +126,7 @@ def _divide(
         own = families_of(channels, piece.x) | families_of(channels, piece.y) if piece else set()
         joins = is_plain and not product and families_in(*node.inputs, node.outputs[0]) <= own
         if piece is None or not joins:
-            if not is_plain and not node.outputs[0].tensor.dtype.is_floating:
+            if not product and not node.outputs[0].tensor.dtype.is_floating:
                 continue
             axes = channels.values.get(node.outputs[0], {}).values()
             widths: list[Width] = [*(axis for axis in axes if families_of(channels, axis)), 1, 1]

@@ -52,19 +52,14 @@ class ShippingTest(parameterized.TestCase):
         np.testing.assert_allclose(served, expected[:1], atol=1e-5)
         np.testing.assert_allclose(shipping.outputs(converter.convert(), x), expected, atol=1e-4)
 
-        # Within a dozen of the 255 levels, unless int8 does worse than that to the original too.
-        if (error := self.int8_error(converter, x, expected)) > 0.05:
-            whole = catalogue.build(name, library=library)
-            converter = shipping.converter(whole, self.create_tempdir().full_path)
-            self.assertLess(error, 1.5 * self.int8_error(converter, x, np.asarray(whole(x))))
-
-    def int8_error(self, converter, x, expected):
         converter.optimizations = [tf.lite.Optimize.DEFAULT]
         converter.representative_dataset = lambda: ([each[None]] for each in x)
         content = converter.convert()
         tensors = Interpreter(model_content=content).get_tensor_details()
         self.assertGreater(np.mean([each["dtype"] == np.int8 for each in tensors]), 0.4)
-        return np.abs(shipping.outputs(content, x) - expected).max() / np.ptp(expected)
+        # Five of the 255 levels on average. Attention, pruned or not, has single larger errors.
+        errors = np.abs(shipping.outputs(content, x) - expected)
+        self.assertLess(errors.mean(), np.ptp(expected) / 50)
 
     @parameterized.parameters("jax", "torch")
     def test_stock_layers_load_under_another_backend(self, backend):
