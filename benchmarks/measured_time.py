@@ -40,6 +40,7 @@ class Net:
             from benchmarks import pretrained
 
             self.task = pretrained.TASKS[name](arguments.data)
+            self.examples = self.task.calibration[: arguments.examples]
             self.model, self.shape = self.task.model, SHAPES[name]
         else:
             from tests import kit
@@ -108,7 +109,7 @@ def accuracy(net, name, by_time):
     task, original = net.task, net.shipped(net.model)
 
     def row_of(budget, **options):
-        model = net.prune(budget, data=task.calibration, **options).model
+        model = net.prune(budget, data=net.examples, **options).model
         taken, score = net.ratio(net.shipped(model), original), task.measure(model, task.test)
         return {"budget": budget, "flops": net.flops(model), "time": taken, "accuracy": score}
 
@@ -126,6 +127,7 @@ def main():
     parser.add_argument("jobs", nargs="*", default=JOBS)
     parser.add_argument("--out", type=pathlib.Path, default="runs/measured_time")
     parser.add_argument("--cpu_clock", action="store_true", help="steadier on a busy machine")
+    parser.add_argument("--examples", type=int, default=512, help="the most to refit on")
     parser.add_argument("--step", help=argparse.SUPPRESS)
     arguments = parser.parse_args()
     arguments.out.mkdir(parents=True, exist_ok=True)
@@ -152,7 +154,8 @@ def main():
         for step in STEPS[kind]:
             if (job, step) not in done():
                 command = [sys.executable, "-m", __spec__.name, arguments.data, job, "--step", step]
-                flags = ["--out", arguments.out, *["--cpu_clock"] * arguments.cpu_clock]
+                flags = ["--out", arguments.out, f"--examples={arguments.examples}"]
+                flags += ["--cpu_clock"] * arguments.cpu_clock
                 subprocess.run([*command, *flags], check=True)
             figures = done()[job, step].items()
             shown = ", ".join(f"{k} {v:.4g}" for k, v in figures if isinstance(v, float))

@@ -4,11 +4,13 @@ import contextlib
 import functools
 import io
 import warnings
+from unittest import mock
 
 import numpy as np
 from absl.testing import absltest, parameterized
 
 import morphtools as mt
+from morphtools.calibration.calibration import Calibration
 from tests import catalogue, fake_runtime, kit
 from tests.fake_runtime import Fake, seconds
 
@@ -74,6 +76,16 @@ class TimedTest(parameterized.TestCase):
         self.assertLessEqual(seconds(model, 8), 0.8 * seconds(wide_net(), 8))
         self.assertEqual([each % 12 for each in widths(model)], [0] * 4)
         self.assertEqual(widths(model)[0], 72)
+
+    def test_with_data_only_the_last_cut_is_refitted(self):
+        fake = Fake(self, 8)
+        fake.distort = lambda time: time**1.5
+        spy = mock.patch.object(Calibration, "refit", autospec=True, side_effect=Calibration.refit)
+        with spy as refit:
+            result = prune(0.5, data=kit.inputs_for(wide_net(), 32))
+        self.assertGreater(fake.prepared.count(4), 2)
+        self.assertEqual(refit.call_count, 1)
+        self.assertBetween((seconds(result.model, 8) / seconds(wide_net(), 8)) ** 1.5, 0.44, 0.5)
 
     def test_batch(self):
         Fake(self)
