@@ -37,6 +37,7 @@ class ConfigTest(parameterized.TestCase):
                 **dict.fromkeys(
                     ["tpu", "zone", "project", "devices", "precision", "method", "distill"]
                 ),
+                **dict.fromkeys(["runtime", "threads", "xla"]),
                 "steps_per_call": 32,
                 "cost": "latency",
                 "score": "group_lasso",

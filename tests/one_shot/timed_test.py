@@ -87,6 +87,15 @@ class TimedTest(parameterized.TestCase):
         self.assertEqual(refit.call_count, 1)
         self.assertBetween((seconds(result.model, 8) / seconds(wide_net(), 8)) ** 1.5, 0.44, 0.5)
 
+    def test_largest_drop_stops_at_the_lowest_time(self):
+        model = catalogue.build("chain")
+        model.compile(loss="mse")
+        x, before = kit.inputs_for(model, 16), seconds(model, 1)
+        pair = x, np.asarray(model(x))
+        options = {"data": x, "validation_data": pair, "max_drop": 1e6, "metric": "loss"}
+        result = prune(None, model, lambda each: 2 * before + seconds(each, 1), **options)
+        self.assertBetween(result.timing.after / result.timing.before, 2 / 3, 0.72)
+
     def test_batch(self):
         Fake(self)
         result = prune(0.5, inference_batch=4)
