@@ -79,7 +79,7 @@ def prune(
         threshold: A channel is dead when its score is not above this.
         input_shape: The shape of one example, where the model leaves a size open.
         log_dir: A folder for `report.html`.
-        verbose: Whether to show progress on standard error, while data is run.
+        verbose: Whether to show progress on standard error, while data is run or time measured.
         **options: As for `Regularizer`.
 
     Raises:
@@ -101,7 +101,7 @@ def prune(
         structure = Structure.load(structure)
     _check_max_drop(max_drop, metric, validation_data, budget is not None or structure is not None)
     target = Target(budget, cost, round_to, min_width)
-    parsed = parse_options(options, score, *target.costs)
+    parsed = dataclasses.replace(parse_options(options, score, *target.costs), verbose=verbose)
     if data is not None or validation_data is not None or log_dir is not None:
         obstacles.check(model)
         keras_adapter.check_model(model)
