@@ -13,8 +13,7 @@ from morphtools.cli import image_decoding, image_folders, npz_files, user_functi
 from morphtools.cli.config import Function, RunConfig
 from morphtools.errors import MorphtoolsError
 from morphtools.keras_compat.protocols import Model
-from morphtools.training import data as training_data
-from morphtools.training.arrays import Rows
+from morphtools.training.arrays import Rows, as_rows
 
 
 def load_data(config: RunConfig, model: Model) -> tuple[Any, Any]:
@@ -81,7 +80,7 @@ def _split(data: Any, validation: Any, config: RunConfig) -> tuple[Any, Any]:
         raise MorphtoolsError(
             f"validation_split needs arrays. Have {config.data} return (train, validation)."
         )
-    data = training_data.as_rows(data, str(config.data))
+    data = as_rows(data, str(config.data))
     order = np.random.default_rng(config.seed).permutation(len(keras.tree.flatten(data)[0]))
     held_out, rest = np.split(order, [max(1, round(len(order) * config.validation_split))])
 

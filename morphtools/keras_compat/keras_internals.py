@@ -2,7 +2,7 @@
 
 import collections
 import contextlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import keras
@@ -10,6 +10,7 @@ import tensorflow as tf
 from keras import layers
 from keras.src.applications import convnext, inception_resnet_v2
 from keras.src.models.functional import Functional
+from keras.src.trainers.data_adapters import tf_dataset_adapter
 
 from morphtools.keras_compat import keras_copying
 from morphtools.keras_compat.protocols import (
@@ -168,6 +169,11 @@ def minimize(
 def build_training_state(model: Model, batch: Any) -> None:
     """Creates the variables of a compiled model's metrics and optimizer, as `fit` does."""
     model._symbolic_build(data_batch=batch)
+
+
+def class_weighting(class_weight: Mapping[Any, float]) -> Callable[..., Any]:
+    """Returns the map by which `fit` gives a dataset's batches the weights of their classes."""
+    return tf_dataset_adapter.make_class_weight_map_fn(class_weight)
 
 
 def forget_losses(model: Model) -> None:

@@ -36,7 +36,8 @@ def cpu_latency(models: Sequence[Any], inputs: Any) -> Latency:
 
 
 def _measure(models: Sequence[Any], inputs: Any) -> Latency:
-    size = models[0].inputs[0].shape[0] or _MOST_EXAMPLES
+    declared = getattr(models[0], "inputs", None)
+    size = (declared and declared[0].shape[0]) or _MOST_EXAMPLES
     times: list[list[float]] = [[] for _ in models]
     with tf.device("CPU:0"):
         inputs = keras.tree.map_structure(lambda each: tf.identity(each[:size]), inputs)

@@ -49,22 +49,25 @@ def compile_afresh(model: Model, original: Any, twins: Twins, optimizer: Any = N
 def carry_optimizer(original: Any, surgery: Surgery) -> None:
     """Compiles the cut model with the original's optimizer, its slots cut with their weights."""
     compile_afresh(surgery.model, original, surgery.twins)
-    optimizer = original.optimizer
-    if optimizer is None:
-        return
+    if original.optimizer is not None:
+        carry_state(original, surgery, original.optimizer, surgery.model.optimizer)
+
+
+def carry_state(original: Any, surgery: Surgery, optimizer: Any, fresh: Any) -> None:
+    """Gives a built optimizer of the cut model the state of one of the original's."""
     if not libraries.of(original).optimized_weights(optimizer, original):
         # It has taken no step, but its count may have been set, to start a schedule further on.
-        surgery.model.optimizer.iterations.assign(optimizer.iterations)
+        fresh.iterations.assign(optimizer.iterations)
         return
-    old_slots, new_slots = _slots(original), _slots(surgery.model)
+    old_slots, new_slots = _slots(original, optimizer), _slots(surgery.model, fresh)
     if old_slots is None or new_slots is None:
         warnings.warn(
             f"The state of the optimizer {type(optimizer).__name__} cannot be matched to the "
             "model's weights, so the new model's optimizer starts afresh.",
-            stacklevel=3,
+            stacklevel=4,
         )
         return
-    libraries.of(original).copy_python_state(optimizer, surgery.model.optimizer)
+    libraries.of(original).copy_python_state(optimizer, fresh)
     for old, new in [(None, None), *surgery.twins]:
         kept = {} if old is None else surgery.kept(old)
         # A weight that has been frozen or thawed since has slots on one side only.
@@ -82,13 +85,13 @@ def _is_average(slot: _Slot) -> bool:
     return re.search(r"^average/|_average(_\d+)?$", slot.variable.name) is not None
 
 
-def _slots(model: Model) -> dict[int, list[_Slot]] | None:
+def _slots(model: Model, optimizer: Any) -> dict[int, list[_Slot]] | None:
     """Returns the optimizer's variables by the id of their weight, and the rest by None's id.
 
     Optimizers keep no record of that. So this builds the same optimizer on stand-in weights, whose
     names are their positions and whose axes all differ in size.
     """
-    internals, optimizer = libraries.of(model), model.optimizer
+    internals = libraries.of(model)
     weights = internals.optimized_weights(optimizer, model)
     stand_ins = [
         internals.stand_in(np.zeros(range(2, 2 + len(w.shape)), "float32"), f"owner{i}_", w)

@@ -14,6 +14,8 @@ import keras
 import numpy as np
 import tensorflow as tf
 
+from morphtools.errors import MorphtoolsError
+
 _BLOCK_BYTES = 2**22
 _QUIET_SECONDS = 0.2
 
@@ -113,7 +115,7 @@ class _Fetches:
                 pass
 
 
-_FETCHES = _Fetches()
+FETCHES = _Fetches()
 
 
 class Reader:
@@ -127,6 +129,10 @@ class Reader:
         self._leaves: list[Rows] = keras.tree.flatten(parts)
         self.count = len(self._leaves[0])
 
+    def select(self, rows: np.ndarray) -> "Reader":
+        """Returns a reader of some of the examples."""
+        return Reader(keras.tree.map_structure(lambda each: each.select(rows), self.parts))
+
     def gather(self, indices: tf.data.Dataset) -> tf.data.Dataset:
         """Returns the batch of examples for each vector of indices."""
         examples = [tf.convert_to_tensor(each[:1]) for each in self._leaves]
@@ -134,25 +140,66 @@ class Reader:
         reader = weakref.proxy(self)
 
         def fetch(rows: np.ndarray) -> list[np.ndarray]:
-            with _FETCHES.one():
-                return [each[rows[:1] if _FETCHES.are_over else rows] for each in reader._leaves]
+            with FETCHES.one():
+                return [each[rows[:1] if FETCHES.are_over else rows] for each in reader._leaves]
 
         def batch(rows: tf.Tensor) -> Any:
             dtypes = [each.dtype for each in examples]
             found = tf.nest.flatten(tf.numpy_function(fetch, [rows], dtypes))
             for tensor, example in zip(found, examples, strict=True):
                 tensor.set_shape([rows.shape[0], *example.shape[1:]])
-            return keras.tree.pack_sequence_as(self.parts, found)
+            return keras.utils.pack_x_y_sample_weight(
+                *keras.tree.pack_sequence_as(self.parts, found)
+            )
 
-        options = tf.data.Options()
-        # Each worker makes the same batches, and takes its own part of each.
-        options.experimental_distribute.auto_shard_policy = (
-            tf.data.experimental.AutoShardPolicy.DATA
-        )
         quiet = tf.autograph.experimental.do_not_convert(batch)
         # Only decoding is worth threads, each of which holds a batch.
         threads = tf.data.AUTOTUNE if any(each.is_streamed for each in self._leaves) else None
-        return indices.map(quiet, threads).prefetch(1).with_options(options)
+        return shared_by_workers(indices.map(quiet, threads))
+
+
+def shared_by_workers(dataset: tf.data.Dataset) -> tf.data.Dataset:
+    """Says that each worker makes the same batches, and is to take its own part of each."""
+    options = tf.data.Options()
+    options.experimental_distribute.auto_shard_policy = tf.data.experimental.AutoShardPolicy.DATA
+    return dataset.prefetch(1).with_options(options)
+
+
+def as_rows(data: Any, argument: str, inputs: int = 1) -> tuple[Any, ...]:
+    """Returns (x,), (x, y) or (x, y, sample_weight), with `Rows` for each array.
+
+    A list is taken for those parts too, unless it holds examples, or an array for each of a model's
+    several `inputs`.
+    """
+    is_parts = isinstance(data, tuple)
+    if isinstance(data, list) and len(data) in (2, 3):
+        are_inputs = len(data) == inputs and all(getattr(each, "shape", ()) for each in data)
+        is_parts = not are_inputs and not isinstance(data[0], str | bytes)
+    given = list(data) if is_parts else [data]
+    while given and given[-1] is None:
+        given.pop()
+    parts = tuple(map(_to_arrays, given))
+    leaves = keras.tree.flatten(parts)
+    if not 0 < len(parts) <= 3 or not leaves or not leaves[0].source.ndim:
+        raise MorphtoolsError(
+            f"{argument} must be arrays x, (x, y) or (x, y, sample_weight), or a tf.data.Dataset, "
+            f"a PyDataset or a generator of such batches. Found {type(data).__name__}."
+        )
+    lengths = [len(rows) if rows.source.ndim else 0 for rows in leaves]
+    if len(set(lengths)) > 1:
+        raise MorphtoolsError(f"The arrays of {argument} must be equally long, found {lengths}.")
+    if not lengths[0]:
+        raise MorphtoolsError(f"{argument} holds no examples.")
+    return parts
+
+
+def _to_arrays(part: Any) -> Any:
+    if isinstance(part, dict):
+        return {key: _to_arrays(value) for key, value in part.items()}
+    # As in Keras, a list of arrays is several inputs or outputs.
+    if isinstance(part, list | tuple) and part and all(getattr(each, "shape", ()) for each in part):
+        return tuple(_to_arrays(each) for each in part)
+    return Rows.of(part)
 
 
 def to_bytes(array: np.ndarray) -> bytes:

@@ -24,6 +24,8 @@ def refresh(loop: Loop, batches: Iterator[Any], count: int) -> None:
         if layer_kinds.is_batch_norm(layer) and not getattr(layer, "renorm", False)
         for weight in (layer.moving_mean, layer.moving_variance)
     ]
+    if not weights:
+        return
     trained = [weight.numpy() for weight in weights]
     loop.forward_step(next(batches))
     # Frozen layers, and those that are called in inference mode, keep what they have.
@@ -34,6 +36,7 @@ def refresh(loop: Loop, batches: Iterator[Any], count: int) -> None:
             weight.assign(np.full(weight.shape, start, np.float32))
         for _ in range(steps):
             loop.forward_step(next(batches))
+        loop.average_replicas()
         return [weight.numpy().astype(float) for weight in weights]
 
     # Measured, not taken from `momentum`, since a shared layer updates several times in a step.

@@ -24,7 +24,11 @@ _INPUTS = (
     "first batch of the training data",
     "first batch of the validation data",
 )
+# Nor version 2 these.
+_FITTING = ("class_weight", "shuffle", "method asked for")
 _SAVED = ("step", "seed", "history", "metrics_before", "cut", "origin")
+# What version 3 added, as it was in the runs before it.
+_ADDED = {"is_stopped": False, "choices": {"refits": False, "inherits": False, "rate": None}}
 
 
 class RunState(json_state.JsonState):
@@ -38,9 +42,11 @@ class RunState(json_state.JsonState):
         seed: Orders the training data.
         history: The logs of each finished epoch.
         cut: Once the model is cut, the output shift and the logits that its gates had.
+        is_stopped: Whether a callback has ended the training.
+        choices: What the run chose at its start, where the call left it open.
     """
 
-    version = 2
+    version = 3
 
     def __init__(self, settings: dict[str, Any], origin: str, ramp: CostRamp) -> None:
         self._settings, self._ramp = settings, ramp
@@ -48,19 +54,22 @@ class RunState(json_state.JsonState):
         self.history: list[dict[str, float]] = []
         self.metrics_before: dict[str, float] = {}
         self.cut: dict[str, Any] | None = None
+        self.is_stopped = False
+        self.choices: dict[str, Any] = {}
 
     def identity(self) -> dict[str, Any]:
         return self._settings
 
     def optional_keys(self) -> tuple[str, ...]:
-        return _INPUTS
+        return *_INPUTS, *_FITTING
 
     def state(self) -> dict[str, Any]:
-        return {name: getattr(self, name) for name in _SAVED} | {"steering": self._ramp.state()}
+        own = {name: getattr(self, name) for name in (*_SAVED, *_ADDED)}
+        return own | {"steering": self._ramp.state()}
 
     def set_state(self, state: dict[str, Any]) -> None:
-        for name in _SAVED:
-            setattr(self, name, state[name])
+        for name in (*_SAVED, *_ADDED):
+            setattr(self, name, (_ADDED | state)[name])
         self._ramp.set_state(state["steering"])
 
 
@@ -75,6 +84,11 @@ class Checkpoints:
         self._manager: tf.train.CheckpointManager | None = None
         self._pairs: list[tuple[tf.Variable, tf.Variable]] = []
         self._weights: list[tf.Variable] = []
+
+    @property
+    def is_resuming(self) -> bool:
+        """Whether the next variables to be tracked will be restored."""
+        return self._pending is not None
 
     def resume(self) -> bool:
         """Reads the run's state from the last checkpoint, and returns whether there is one."""

@@ -134,6 +134,16 @@ class CostRamp:
         self.costs.append((step, self.cost))
         self.fader.fade_all_but(self.keep)
 
+    def jump(self, keep: np.ndarray | None, step: int) -> None:
+        """Goes to the budget at once, with no fade: to the mask `keep`, or by the ranking."""
+        if keep is None:
+            scores = self._analysis.scores(self.ranking.scores())
+            keep = self._selector.fit(scores, self.keep, self.limits)
+        self.keep = self._workers.agree(keep)
+        self.costs.append((step, self.cost))
+        if self.strength:
+            self.strength.stop()
+
     def _ramp(self, step: int) -> list[Limit]:
         progress = step / self._ramp_steps
         return [

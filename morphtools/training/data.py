@@ -1,6 +1,7 @@
 """Turns the data that `shrink` is given into batches, and checks them against the model."""
 
 import dataclasses
+import functools
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -10,7 +11,10 @@ import tensorflow as tf
 from morphtools._util import client, dataset_stages
 from morphtools.errors import MorphtoolsError
 from morphtools.training import client_batches
-from morphtools.training.arrays import Reader, Rows
+from morphtools.training.arrays import Reader
+from morphtools.training.python_batches import PythonBatches
+
+Source = tf.data.Dataset | Reader | PythonBatches
 
 # A resumed run reads a dataset again up to where it stopped, unless that is further than this.
 _MOST_SKIPPED = 20_000
@@ -18,31 +22,49 @@ _MOST_SKIPPED = 20_000
 
 @dataclasses.dataclass(frozen=True)
 class TrainingData:
-    """Batches of (x, y) or (x, y, sample_weight), and how many of them make an epoch.
+    """Batches of x, (x, y) or (x, y, sample_weight), and how many of them make an epoch.
 
     Attributes:
         batches: Takes a seed and a step, and gives the endless batches from that step on.
+        sample: Endless batches to look at, where a look into `batches` would change them.
     """
 
     batches: Callable[[int, int], tf.data.Dataset]
     steps_per_epoch: int
+    sample: tf.data.Dataset | None = None
+
+    def preview(self) -> tf.data.Dataset:
+        """Returns endless batches, for all that is not the training itself."""
+        return self.batches(0, 0) if self.sample is None else self.sample
+
+    def then(self, change: Callable[[tf.data.Dataset], tf.data.Dataset]) -> "TrainingData":
+        """Returns this data after one more stage."""
+        sample = None if self.sample is None else change(self.sample)
+        return TrainingData(lambda *at: change(self.batches(*at)), self.steps_per_epoch, sample)
 
 
 def for_training(
-    data: tf.data.Dataset | Reader, batch_size: int, steps_per_epoch: int | None
+    data: Source, batch_size: int, steps_per_epoch: int | None, shuffle: bool = True
 ) -> TrainingData:
-    """Arrays are shuffled and batched. A dataset is used as it is."""
+    """Arrays are shuffled and batched, and a `PyDataset` shuffled. All else is used as it is."""
+    if isinstance(data, PythonBatches):
+        if not (steps := steps_per_epoch or data.count):
+            raise MorphtoolsError("The length of train is unknown. Pass steps_per_epoch.")
+        batches = functools.partial(data.for_training, shuffle)
+        return TrainingData(batches, steps, data.preview(shuffle))
     if not isinstance(data, Reader):
         return _from_dataset(_checked(data, "train"), steps_per_epoch)
     size = min(batch_size, data.count)
     # Whole batches keep shapes static. A pass over files fills its last batch, as a dataset's
     # does. One over arrays leaves a few examples out, and other ones each time.
-    fills = any(each.is_streamed for each in keras.tree.flatten(data.parts))
+    fills = not shuffle or any(each.is_streamed for each in keras.tree.flatten(data.parts))
     per_pass = -(-data.count // size) if fills else data.count // size
 
     def shuffled(seed: int, step: int) -> tf.data.Dataset:
         def one_pass(index: tf.Tensor) -> tf.data.Dataset:
-            order = tf.random.experimental.stateless_shuffle(tf.range(data.count), [seed, index])
+            order = tf.range(data.count)
+            if shuffle:
+                order = tf.random.experimental.stateless_shuffle(order, [seed, index])
             order = tf.concat([order, order[:size]], 0)[: per_pass * size]
             return tf.data.Dataset.from_tensor_slices(tf.reshape(order, [per_pass, size]))
 
@@ -79,13 +101,12 @@ def _at_one_size(dataset: tf.data.Dataset) -> tf.data.Dataset:
         return endless
     if all(spec.shape[0] is not None for spec in specs):
         return endless
-    x, _, _ = first_batch(dataset, "train")
-    return endless.rebatch(len(tf.nest.flatten(x)[0]), drop_remainder=True)
+    return endless.rebatch(size_of(first_element(dataset, "train")), drop_remainder=True)
 
 
 def check_split(training: TrainingData, replicas: int) -> None:
     """Raises unless each replica gets an equal part of a batch."""
-    shape = tf.nest.flatten(training.batches(0, 0).element_spec)[0].shape
+    shape = tf.nest.flatten(training.preview().element_spec)[0].shape
     if shape.rank and shape[0] and shape[0] % replicas:
         raise MorphtoolsError(
             f"A batch of {shape[0]} cannot be split evenly over {replicas} replicas. Use a "
@@ -93,15 +114,21 @@ def check_split(training: TrainingData, replicas: int) -> None:
         )
 
 
-def for_validation(data: tf.data.Dataset | Reader, batch_size: int) -> tf.data.Dataset:
-    """Returns every example once, in batches."""
+def for_validation(data: Source, batch_size: int, steps: int | None = None) -> tf.data.Dataset:
+    """Returns every example once, or the first `steps` batches."""
+    if isinstance(data, PythonBatches):
+        return data.for_validation(steps)
     if isinstance(data, Reader):
         with client.scope():
-            return data.gather(tf.data.Dataset.range(data.count).batch(batch_size))
+            count = min(data.count, batch_size * (steps or data.count))
+            return data.gather(tf.data.Dataset.range(count).batch(batch_size))
     with client_batches.beside(data):
+        data = data if steps is None else data.take(steps)
         is_endless = data.cardinality() == tf.data.INFINITE_CARDINALITY
     if is_endless:
-        raise MorphtoolsError("validation_data repeats forever. Leave out repeat(), or add take().")
+        raise MorphtoolsError(
+            "validation_data repeats forever. Pass validation_steps, or leave out repeat()."
+        )
     return _checked(data, "validation_data")
 
 
@@ -123,45 +150,26 @@ def first_batches(dataset: tf.data.Dataset, count: int) -> list[Any]:
         return list(each_batch(dataset.take(count)))
 
 
-def first_batch(dataset: tf.data.Dataset, argument: str) -> tuple[Any, Any, Any]:
-    """Returns the x, y and sample weight of one batch."""
+def first_element(dataset: tf.data.Dataset, argument: str) -> Any:
+    """Returns one batch."""
     for batch in first_batches(dataset, 1):
-        return keras.utils.unpack_x_y_sample_weight(batch)
+        return batch
     raise MorphtoolsError(f"{argument} holds no examples.")
+
+
+def size_of(batch: Any) -> int:
+    """Returns the number of examples in a batch."""
+    shape = tf.nest.flatten(batch)[0].shape
+    return shape[0] if len(shape) else 0
 
 
 def _checked(dataset: tf.data.Dataset, argument: str) -> tf.data.Dataset:
     spec = dataset.element_spec
-    if not isinstance(spec, tuple) or len(spec) not in (2, 3):
+    if isinstance(spec, tuple) and len(spec) > 3:
         raise MorphtoolsError(
-            f"{argument} must yield (x, y) or (x, y, sample_weight), found {spec}."
+            f"{argument} must yield x, (x, y) or (x, y, sample_weight), found {spec}."
         )
     return dataset
-
-
-def as_rows(data: Any, argument: str) -> tuple[Any, ...]:
-    """Returns (x, y) or (x, y, sample_weight), with `Rows` for each array."""
-    if not isinstance(data, tuple | list) or len(data) not in (2, 3):
-        raise MorphtoolsError(
-            f"{argument} must be a batched tf.data.Dataset, or arrays (x, y) or "
-            f"(x, y, sample_weight). Found {type(data).__name__}."
-        )
-    parts = tuple(_to_arrays(part) for part in data)
-    lengths = [len(rows) if rows.source.ndim else 0 for rows in keras.tree.flatten(parts)]
-    if len(set(lengths)) > 1:
-        raise MorphtoolsError(f"The arrays of {argument} must be equally long, found {lengths}.")
-    if not lengths[0]:
-        raise MorphtoolsError(f"{argument} holds no examples.")
-    return parts
-
-
-def _to_arrays(part: Any) -> Any:
-    if isinstance(part, dict):
-        return {key: _to_arrays(value) for key, value in part.items()}
-    # As in Keras, a list of arrays is several inputs or outputs.
-    if isinstance(part, list | tuple) and part and all(getattr(each, "shape", ()) for each in part):
-        return tuple(_to_arrays(each) for each in part)
-    return Rows.of(part)
 
 
 def _count_batches(dataset: tf.data.Dataset) -> int:

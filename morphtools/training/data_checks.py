@@ -4,7 +4,7 @@ import contextlib
 import math
 import re
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import keras
 import numpy as np
@@ -14,13 +14,15 @@ from morphtools.errors import MorphtoolsError, cause_of
 from morphtools.keras_compat import libraries
 from morphtools.keras_compat.protocols import Model
 from morphtools.training.arrays import Rows
-from morphtools.training.teacher import batch_mean
+from morphtools.training.teacher import LEAST_SKILL, batch_mean
 
 _WHITE = 255
 
 
-def example_shapes(model: Model, x: Any, argument: str) -> list[tuple[int, ...]]:
+def example_shapes(model: Model, x: Any, argument: str) -> Any:
     """Returns the shape of one example for each model input, once it is known that they fit."""
+    if not libraries.is_layer_graph(model):
+        return tf.nest.map_structure(lambda a: tf.TensorSpec([None, *a.shape[1:]], a.dtype), x)
     structure = libraries.of(model).input_structure(model)
     inputs = keras.tree.flatten(structure)
     if isinstance(x, dict):
@@ -61,11 +63,18 @@ def loss_name(loss: Any) -> str:
 
 def label_form(model: Model) -> str | None:
     """Returns "sparse", "categorical" or "binary", for a stock loss whose name starts with one."""
-    return next(filter(loss_name(model.loss).startswith, ("sparse", "categorical", "binary")), None)
+    return next(
+        filter(
+            loss_name(getattr(model, "loss", None)).startswith, ("sparse", "categorical", "binary")
+        ),
+        None,
+    )
 
 
 def with_fitting_labels(data: tuple[Any, ...], model: Model, argument: str) -> tuple[Any, ...]:
     """Turns a classifier's `Rows` of labels from integers to one-hot or back, as its loss needs."""
+    if not getattr(model, "outputs", None):
+        return data
     form, shape, y = label_form(model), tuple(model.outputs[0].shape), data[1]
     is_plain = isinstance(y, Rows) and y.source.dtype.kind in "biuf"
     if not is_plain or form is None or len(model.outputs) > 1 or len(shape) != 2 or not shape[1]:
@@ -90,14 +99,28 @@ def with_fitting_labels(data: tuple[Any, ...], model: Model, argument: str) -> t
     return data[0], y, *data[2:]
 
 
-def loss_scale(model: Model, batch: tuple[Any, Any, Any], argument: str) -> float:
-    """Tries the loss on a batch, and returns that of a constant predictor.
+class Losses(NamedTuple):
+    """The loss of a model on one batch, and that of a constant predictor."""
 
-    The model's own loss would not do as a scale: on data that it has learnt, it is near zero.
-    """
+    own: float
+    constant: float
+
+    @property
+    def scale(self) -> float:
+        """The size of the loss. The model's own would not do: on known data it is near zero."""
+        return abs(self.constant) if 0 < abs(self.constant) < math.inf else 1.0
+
+    @property
+    def show_skill(self) -> bool:
+        """Whether the model has been trained."""
+        return self.constant - self.own > LEAST_SKILL * self.scale
+
+
+def losses(model: Model, batch: tuple[Any, Any, Any], argument: str) -> Losses:
+    """Tries the loss on a batch."""
     x, y, sample_weight = batch
 
-    def losses(inputs: Any) -> list[float]:
+    def both(inputs: Any) -> list[float]:
         outputs = model(inputs, training=False)
         tried = outputs, keras.tree.map_structure(batch_mean, outputs)
         loss_of = libraries.of(model).loss_on_host
@@ -105,8 +128,8 @@ def loss_scale(model: Model, batch: tuple[Any, Any, Any], argument: str) -> floa
 
     try:
         with model.distribute_strategy.scope(), data_errors():
-            own, constant = losses(x)
-            scaled = losses(tf.cast(x, tf.float32) / _WHITE) if _are_pixels(x, model) else None
+            own, constant = both(x)
+            scaled = both(tf.cast(x, tf.float32) / _WHITE) if _are_pixels(x, model) else None
             model.reset_metrics()
     except MorphtoolsError:
         raise
@@ -121,11 +144,13 @@ def loss_scale(model: Model, batch: tuple[Any, Any, Any], argument: str) -> floa
             f"by {_WHITE}. Divide them, or add `rescale: 1/{_WHITE}` to the run config."
         )
     replicas = model.distribute_strategy.num_replicas_in_sync
-    return abs(constant) * replicas if 0 < abs(constant) < math.inf else 1.0
+    return Losses(own * replicas, constant * replicas)
 
 
 def _are_pixels(x: Any, model: Model) -> bool:
-    if not isinstance(x, tf.Tensor) or not tf.as_dtype(model.inputs[0].dtype).is_floating:
+    if not isinstance(x, tf.Tensor):
+        return False
+    if not tf.as_dtype((getattr(model, "inputs", None) or [x])[0].dtype).is_floating:
         return False
     return x.shape.rank > 2 and np.min(x) >= 0 and _WHITE / 4 < np.max(x) <= _WHITE
 
@@ -139,6 +164,12 @@ def data_errors() -> Iterator[None]:
         # What `Rows` raise comes back from tf.data as text.
         if own := re.search(r"\bMorphtoolsError: (.+)", error.message):
             raise MorphtoolsError(own[1]) from error
+        if "tf2xla conversion failed" in error.message:
+            op = re.search(r"on XLA_\w+: (\w+)", error.message)
+            raise MorphtoolsError(
+                f"XLA cannot compile the model's step: {f'the op {op[1]}' if op else 'an op'} is "
+                "not supported. Replace it, or off a TPU compile the model with jit_compile=False."
+            ) from error
         raise MorphtoolsError(
             f"The data could not be read, or does not fit the model: {cause_of(error)}"
         ) from error

@@ -1,106 +1,178 @@
-"""Training and evaluation steps of a compiled model, run through its distribution strategy."""
+"""Runs a model's own training and test steps, through its distribution strategy."""
 
-from collections.abc import Callable, Iterator
+import contextlib
+import functools
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
-import keras
+import numpy as np
 import tensorflow as tf
 
-from morphtools import tpu_util
 from morphtools.keras_compat import libraries
 from morphtools.keras_compat.protocols import Model
+from morphtools.training import own_step, step_hooks
 from morphtools.training.client_batches import distributed
 from morphtools.training.cost_ramp import CostRamp
+from morphtools.training.guidance import Guidance
 from morphtools.training.teacher import Teacher
+
+Logs = dict[str, float]
 
 
 class Loop:
-    """The steps of one model.
+    """The steps of one model. Keras's own loop does not run on several workers.
 
     Args:
         model: A compiled model.
-        batch: One batch of the data, to size the metrics by.
+        element: One replica's batch of the data, to size the metrics by.
         ramp: Takes part in each training step until the cut. Its penalty is not in the logs.
         teacher: Adds to what is minimized, and not to the logs.
+
+    Attributes:
+        optimizers: Those that the step uses.
     """
 
     def __init__(
         self,
         model: Model,
-        batch: Any,
+        element: Any,
         ramp: CostRamp | None = None,
         teacher: Teacher | None = None,
     ) -> None:
-        self.model = model
-        self._ramp, self._teacher = ramp, teacher
+        self.model, self._guidance = model, Guidance(model, ramp, teacher)
         self._strategy, self._internals = model.distribute_strategy, libraries.of(model)
+        self._has_own_step, self.optimizers = False, [model.optimizer]
+        self._last: Mapping[str, Any] = {}
         with self._strategy.scope():
             self._loss = self._internals.LIBRARY.metrics.Mean()
-            # A distributed step cannot make variables while it is traced.
-            self._internals.build_training_state(model, batch)
-        self._penalty_now: tf.Variable | tf.Tensor | None = None
-        self.train_step = self._distributed(self._train)
+            self._build(element)
+        self.train_step = self._distributed(self._train, self._guidance.hooks)
         self._test_step = self._distributed(self._test)
-        self.forward_step = self._distributed(self._forward)
+        self.forward_step = self._distributed(self._forward, self._without_updates)
+        self._means = tf.function(self._read_means, autograph=False)
         # With the count in a tensor, one trace serves every number of steps.
         self.train_steps = (
             self._train_steps if model.run_eagerly else tf.function(self._train_steps)
         )
 
+    def take_steps(self, batches: Iterator[Any], count: int, one_by_one: bool = False) -> None:
+        """Trains on `count` batches, in one call from the host unless `one_by_one`."""
+        if one_by_one:
+            for _ in range(count):
+                self._last = self.train_step(next(batches))
+        else:
+            self._last = self.train_steps(batches, tf.constant(count))
+
     def penalty(self) -> float:
         """Returns the penalty as it was in the last step."""
-        return 0.0 if self._penalty_now is None else float(self._penalty_now.numpy())
+        return self._guidance.penalty()
 
     def variables(self) -> dict[str, list[tf.Variable]]:
         """Returns everything that a step changes."""
+        of_optimizer = self._internals.optimizer_variables
         parts = {
             "model": [each for each in self.model.variables if hasattr(each, "assign")],
-            "optimizer": self._internals.optimizer_variables(self.model.optimizer),
+            "optimizer": [v for each in self.optimizers for v in of_optimizer(each)],
             "metrics": [v for each in (self._loss, *self.model.metrics) for v in each.variables],
         }
-        parts |= self._ramp.variables() if self._ramp else {}
-        parts |= {"teacher": [self._teacher.lead]} if self._teacher else {}
+        parts |= self._guidance.variables()
         return {name: list(map(libraries.unwrapped, part)) for name, part in parts.items()}
+
+    def finish(self) -> None:
+        """Puts in the moving averages of the weights, where an optimizer keeps them."""
+        for optimizer in self.optimizers:
+            if hasattr(optimizer, "finalize_variable_values"):
+                weights = self._internals.optimized_weights(optimizer, self.model)
+                optimizer.finalize_variable_values(weights)
 
     def average_replicas(self) -> None:
         """Gives all replicas the mean of the statistics that Keras 3 lets each keep alone."""
-        variables = map(libraries.unwrapped, self.model.non_trainable_weights)
-        statistics = [
-            each for each in variables if isinstance(each, tf.Variable) and each.dtype.is_floating
-        ]
-        if self._strategy.num_replicas_in_sync == 1 or not statistics:
-            return
+        if self._strategy.num_replicas_in_sync > 1 and self._statistics:
+            for variable, mean in zip(self._statistics, self._means(), strict=True):
+                variable.assign(mean)
 
-        def means() -> list[tf.Tensor]:
-            values = self._strategy.run(lambda: [each.read_value() for each in statistics])
-            return [self._strategy.reduce("MEAN", each, axis=None) for each in values]
-
-        for variable, mean in zip(statistics, tf.function(means, autograph=False)(), strict=True):
-            variable.assign(mean)
-
-    def logs(self) -> dict[str, float]:
-        """Returns the loss and the metrics, as means since the last reset."""
-        results = {**self.model.get_metrics_result(), "loss": self._loss.result()}
-        scalars = {name: value for name, value in results.items() if not tf.rank(value)}
-        return {"loss": 0.0} | {name: float(value) for name, value in scalars.items()}
+    def logs(self) -> Logs:
+        """Returns what `fit` would: the metrics, or what the last step gave in their place."""
+        return self._logs(self._last)
 
     def reset(self) -> None:
         """Starts the means anew."""
         self._loss.reset_state()
         self.model.reset_metrics()
 
-    def evaluate(self, dataset: tf.data.Dataset) -> dict[str, float]:
-        """Returns the loss and the metrics over a whole dataset."""
+    def evaluate(self, dataset: tf.data.Dataset, callbacks: Any = None) -> Logs:
+        """Returns what the model's `evaluate` would. `callbacks` is a `CallbackList`."""
+        last: Mapping[str, Any] = {}
         self.reset()
-        for batch in distributed(self._strategy, dataset):
-            self._test_step(batch)
-        logs = self.logs()
+        if callbacks:
+            callbacks.on_test_begin()
+        for index, batch in enumerate(distributed(self._strategy, dataset)):
+            if callbacks:
+                callbacks.on_test_batch_begin(index)
+            last = self._test_step(batch)
+            if callbacks:
+                callbacks.on_test_batch_end(index, self._logs(last))
+        logs = self._logs(last)
+        if callbacks:
+            callbacks.on_test_end(logs)
         self.reset()
         return logs
 
-    def _distributed(self, step: Callable[[Any], None]) -> Callable[[Any], None]:
-        def run_step(batch: Any) -> None:
-            self._strategy.run(step, args=(batch,))
+    def _build(self, element: Any) -> None:
+        """Makes the variables, which a distributed step cannot do while it is traced."""
+        self._has_own_step = step_hooks.is_own(self.model, "train_step")
+        if self._has_own_step:
+            self.optimizers = own_step.rehearse(self.model, element).optimizers
+        else:
+            self._internals.build_training_state(self.model, own_step.unpacked(element))
+
+    def _train(self, batch: Any) -> Any:
+        logs = self._guidance.step(batch)
+        return logs if self._has_own_step else {}
+
+    def _test(self, batch: Any) -> Any:
+        logs = self.model.test_step(batch)
+        return logs if step_hooks.is_own(self.model, "test_step") else {}
+
+    def _forward(self, batch: Any) -> None:
+        if self._has_own_step:
+            self.model.train_step(batch)
+        else:
+            self.model(own_step.unpacked(batch)[0], training=True)
+
+    def _without_updates(self) -> step_hooks.Hook:
+        return step_hooks.on_gradients(self.model, lambda *_: None)
+
+    def _logs(self, last: Mapping[str, Any]) -> Logs:
+        try:
+            results = self.model.get_metrics_result()
+        except ValueError:  # The metrics of `compile`, which a step of the user's has not used.
+            results = {}
+        return _scalars(last if last and last.keys() != results.keys() else results)
+
+    @functools.cached_property
+    def _statistics(self) -> list[tf.Variable]:
+        variables = map(libraries.unwrapped, self.model.non_trainable_weights)
+        return [v for v in variables if isinstance(v, tf.Variable) and v.dtype.is_floating]
+
+    def _read_means(self) -> list[tf.Tensor]:
+        values = self._strategy.run(lambda: [each.read_value() for each in self._statistics])
+        return [self._strategy.reduce("MEAN", each, axis=None) for each in values]
+
+    def _distributed(
+        self,
+        step: Callable[[Any], Any],
+        hooks: Callable[[], step_hooks.Hook] = contextlib.nullcontext,
+    ) -> Callable[[Any], Mapping[str, tf.Tensor]]:
+        def replica_step(batch: Any) -> dict[str, tf.Tensor]:
+            logs = step(batch)
+            flat = _flat(logs) if isinstance(logs, Mapping) else {}
+            return {name: tf.cast(value, tf.float32) for name, value in flat.items()}
+
+        def run_step(batch: Any) -> dict[str, tf.Tensor]:
+            with hooks():
+                logs = self._strategy.run(replica_step, args=(batch,))
+            return {k: self._strategy.reduce("MEAN", v, axis=None) for k, v in logs.items()}
 
         if self.model.run_eagerly:
             return run_step
@@ -109,72 +181,30 @@ class Loop:
         jit_compile = (
             self.model.jit_compile and self._strategy.num_replicas_in_sync == 1 and not is_tpu
         )
+        autograph = own_step.needs_autograph(self.model)
         return tf.function(
-            run_step, autograph=False, jit_compile=bool(jit_compile), reduce_retracing=True
+            run_step, autograph=autograph, jit_compile=bool(jit_compile), reduce_retracing=True
         )
 
     @tf.autograph.experimental.do_not_convert
-    def _train_steps(self, batches: Iterator[Any], count: tf.Tensor) -> None:
-        """Takes `count` steps in one call from the host."""
+    def _train_steps(self, batches: Iterator[Any], count: tf.Tensor) -> Mapping[str, tf.Tensor]:
+        def step(taken: tf.Tensor, logs: Any) -> list[Any]:
+            return [taken + 1, self.train_step(next(batches))]
 
-        def step(taken: tf.Tensor) -> list[tf.Tensor]:
-            self.train_step(next(batches))
-            return [taken + 1]
+        # Only a first step shows what logs the loop has to carry.
+        start = [tf.constant(0), {}]
+        start = step(*start) if self._has_own_step else start
+        return tf.while_loop(lambda taken, _: taken < count, step, start, parallel_iterations=1)[1]
 
-        tf.while_loop(lambda taken: taken < count, step, [tf.constant(0)], parallel_iterations=1)
 
-    def _train(self, batch: Any) -> None:
-        ramp, teacher = self._ramp, self._teacher
-        saliency = ramp.saliency if ramp else None
-        watched, values = (saliency.watched, saliency.values()) if saliency else ([], [])
-        # This replica's values, keyed by the object that receives their sum.
-        parts: dict[Any, tf.Tensor] = {}
-        if teacher:
-            taught, teachers_loss = teacher.answer(*keras.utils.unpack_x_y_sample_weight(batch))
-        with tf.GradientTape() as tape:
-            tape.watch(watched)  # A frozen weight's channels can be removed too.
-            loss, predictions = self._measure(batch, training=True)
-            if teacher:
-                parts[teacher] = tf.cast(loss, tf.float32) - teachers_loss
-                loss = teacher.mix(loss, predictions, taught)
-            if ramp and ramp.strength:
-                loss += tf.cast(self._own_part_of(ramp.strength.penalty()), loss.dtype)
-        weights, optimizer = self.model.trainable_weights, self.model.optimizer
-        gradients = self._internals.minimize(optimizer, loss, weights, tape, watched)
-        if saliency:
-            parts[saliency] = saliency.slopes(values, gradients)
+def _flat(logs: Mapping[str, Any]) -> dict[str, Any]:
+    """Keras takes the entries of an inner dict for logs of their own."""
+    flat: dict[str, Any] = {}
+    for name, value in logs.items():
+        flat |= _flat(value) if isinstance(value, Mapping) else {name: value}
+    return flat
 
-        def finish(strategy: tf.distribute.Strategy, *all_parts: Any) -> None:
-            for receiver, each in zip(parts, all_parts, strict=True):
-                receiver.update(strategy.reduce("SUM", each, axis=None))
-            if ramp:
-                ramp.fader.step()
 
-        if ramp or teacher:
-            tf.distribute.get_replica_context().merge_call(finish, tuple(parts.values()))
-
-    def _own_part_of(self, penalty: tf.Tensor) -> tf.Tensor:
-        if not tf.executing_eagerly():
-            # The host reads it from there, since nothing else comes out of the loop.
-            penalty = tpu_util.write_to_variable(penalty)
-        self._penalty_now = tpu_util.var_store.get(penalty, penalty)
-        # Gradients are summed over replicas, and each replica computes the whole penalty.
-        return tf.nn.scale_regularization_loss(penalty)
-
-    def _test(self, batch: Any) -> None:
-        self._measure(batch, training=False)
-
-    def _forward(self, batch: Any) -> None:
-        self.model(keras.utils.unpack_x_y_sample_weight(batch)[0], training=True)
-
-    def _measure(self, batch: Any, training: bool) -> tuple[tf.Tensor, Any]:
-        x, y, sample_weight = keras.utils.unpack_x_y_sample_weight(batch)
-        predictions = self.model(x, training=training)
-        loss = self._internals.compute_loss(
-            self.model, x, y, predictions, sample_weight, training=training
-        )
-        self.model.compute_metrics(x, y, predictions, sample_weight)
-        # Keras has divided the loss by the number of replicas.
-        examples = tf.shape(keras.tree.flatten(x)[0])[0]
-        self._loss.update_state(loss * self._strategy.num_replicas_in_sync, examples)
-        return loss, predictions
+def _scalars(logs: Mapping[str, Any]) -> Logs:
+    names = sorted(logs, key=lambda name: name != "loss")
+    return {name: float(logs[name]) for name in names if not np.ndim(logs[name])}

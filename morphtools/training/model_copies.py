@@ -3,27 +3,19 @@
 import hashlib
 from typing import Any
 
-import keras
 import numpy as np
-import tensorflow as tf
 
-from morphtools.errors import MorphtoolsError, check_amount
+from morphtools.errors import MorphtoolsError
 from morphtools.frontend import keras_adapter
 from morphtools.keras_compat import layer_kinds, libraries
-from morphtools.keras_compat.protocols import Model, Optimizer
+from morphtools.keras_compat.protocols import Model
 from morphtools.surgery import gate_edits, optimizer_state
 from morphtools.surgery.edits import Edit
 from morphtools.surgery.surgery import Surgery, copy
-from morphtools.training.data_checks import data_errors
 from morphtools.training.loop import Loop
 from morphtools.training.teacher import Teacher
 
-_PEAK_LEARNING_RATE = 0.01
-# Below this share a model has much to learn anew, and the rate rises, up to so many times.
-_DEEP_CUT, _MOST_RISE = 0.25, 3
-_WARMUP_SHARE = 0.05
 _ANY_SIZE = 256
-_TRIAL_EXAMPLES, _TRIAL_BATCHES = 256, 8
 
 
 def check_trainable(model: Model) -> None:
@@ -73,19 +65,10 @@ def plain_loop(graph: keras_adapter.KerasGraph, batch: Any) -> Loop:
 
 
 def teacher_for(
-    graph: keras_adapter.KerasGraph, batches: tf.data.Dataset, distill: bool | None
+    graph: keras_adapter.KerasGraph, batches: list[Any], distill: bool | None
 ) -> Teacher | None:
     """Returns the teacher that `distill` asks for. None asks for one if the model is trained."""
-    if distill is False:
-        return None
-    tried, examples = [], 0
-    with data_errors():
-        for batch in batches.take(_TRIAL_BATCHES):
-            tried.append(keras.utils.unpack_x_y_sample_weight(batch))
-            examples += keras.tree.flatten(batch)[0].shape[0]
-            if examples >= _TRIAL_EXAMPLES:
-                break
-        teacher = Teacher(_plain_copy(graph), tried, gives_way=distill is None)
+    teacher = Teacher(_plain_copy(graph), batches, gives_way=distill is None)
     if distill and not teacher.knows_something:
         raise MorphtoolsError(
             f"Model {graph.model.name!r} has nothing to teach: on the first batches its loss is "
@@ -95,35 +78,16 @@ def teacher_for(
     return teacher if teacher.knows_something else None
 
 
+def compile_to_evaluate(copying: Surgery, original: Model) -> None:
+    """Compiles a copy with an optimizer that has no slots, which saves their memory."""
+    optimizer = libraries.of(original).LIBRARY.optimizers.SGD()
+    optimizer_state.compile_afresh(copying.model, original, copying.twins, optimizer)
+
+
 def _plain_copy(graph: keras_adapter.KerasGraph) -> Any:
     copying = working_copy(graph, with_gates=False)
-    # It is never trained, so an optimizer with no slots saves their memory.
-    optimizer = libraries.of(graph.model).LIBRARY.optimizers.SGD()
-    optimizer_state.compile_afresh(copying.model, graph.model, copying.twins, optimizer)
+    compile_to_evaluate(copying, graph.model)
     return copying.model
-
-
-def optimizer_for(
-    model: Model, optimizer: Optimizer, learning_rate: float | None, steps: int, share: float
-) -> Any:
-    """Returns the optimizer whose settings the run uses. `share` of the cost is to be left."""
-    optimizers = libraries.of(model).LIBRARY.optimizers
-    if optimizer is not None:
-        if learning_rate is not None:
-            raise MorphtoolsError("Pass either optimizer or learning_rate, not both.")
-        if not isinstance(optimizer, str) and libraries.of(optimizer) is not libraries.of(model):
-            raise MorphtoolsError(
-                f"The model is of {libraries.of(model).TITLE}, and its optimizer must be too."
-            )
-        return optimizers.get(optimizer)
-    rise = _DEEP_CUT / min(max(share, _DEEP_CUT / _MOST_RISE), _DEEP_CUT)
-    peak = _PEAK_LEARNING_RATE * rise if learning_rate is None else learning_rate
-    check_amount("learning_rate", peak)
-    warmup = max(1, round(steps * _WARMUP_SHARE))
-    schedule = optimizers.schedules.CosineDecay(
-        peak / warmup, max(1, steps - warmup), warmup_target=float(peak), warmup_steps=warmup
-    )
-    return optimizers.Adam(schedule)
 
 
 def digest(model: Model) -> str:

@@ -4,22 +4,38 @@ import dataclasses
 import math
 from typing import Any
 
+import numpy as np
+
 from morphtools.errors import MorphtoolsError, check_count, look_up
 from morphtools.frontend import keras_adapter
+from morphtools.keras_compat import libraries
 from morphtools.keras_compat.protocols import Model
 from morphtools.options import parse_options
 from morphtools.selection.analysis import by_weights
 from morphtools.selection.scores import MIXED
+from morphtools.selection.selector import Selector
 from morphtools.selection.target import Target
-from morphtools.surgery import holds, obstacles, optimizer_state
-from morphtools.training import client_batches, fingerprints, model_copies
+from morphtools.surgery import holds, obstacles
+from morphtools.surgery.surgery import Surgery
+from morphtools.training import (
+    callbacks,
+    data_checks,
+    fingerprints,
+    learning_rate,
+    model_copies,
+    own_step,
+    step_hooks,
+)
 from morphtools.training.cost_ramp import CostRamp
-from morphtools.training.feed import Feed
+from morphtools.training.feed import TRAIN, Feed
+from morphtools.training.fitting import Fitting
+from morphtools.training.teacher import Teacher
 from morphtools.training.workers import Workers
 
 _SHARE_BEFORE_CUT = {"saliency": 0.3, "regularizer": 0.5}
 # A gate, or a user's own score, is there to be trained or to rank channels itself.
 _SCORES_WITH_SALIENCY = ("gamma", "group_lasso")
+_TRIAL_EXAMPLES, _TRIAL_BATCHES = 256, 8
 
 
 @dataclasses.dataclass(frozen=True)
@@ -38,6 +54,7 @@ class Settings:
     options: dict[str, Any]
     optimizer: Any = None
     seed: int | None = None
+    fitting: Fitting = dataclasses.field(default_factory=Fitting)
 
     def __post_init__(self) -> None:
         for name in ("epochs", "steps_per_call", "batch_size"):
@@ -54,43 +71,86 @@ class Plan:
     Attributes:
         given: The graph of the model that was given.
         copying: Made the copy that the run trains.
+        batch: One replica's batch as the model and its loss get it, if the step shows that.
+        losses: On that batch.
     """
 
     def __init__(self, model: Model, train: Any, validation: Any, settings: Settings) -> None:
         self.model, self.settings, score = model, settings, settings.score
-        costs = settings.target.costs
+        costs, fitting = settings.target.costs, settings.fitting
         options = parse_options(settings.options, score, *costs)
         self.method = _method(settings)
         obstacles.check(model)
+        callbacks.check(fitting.callbacks, model)
         model_copies.check_trainable(model)
 
         self.feed = feed = Feed(
-            model, train, validation, settings.batch_size, settings.steps_per_epoch
+            model, train, validation, settings.batch_size, settings.steps_per_epoch, fitting
         )
-        self.steps = settings.epochs * feed.training.steps_per_epoch
-        self.steps_before_cut = math.ceil(self.steps * _SHARE_BEFORE_CUT[self.method])
-        self.given = keras_adapter.trace(model, feed.shapes)
+        shapes = {
+            argument: data_checks.example_shapes(model, feed.first[argument][0], argument)
+            for argument in feed.stock_arguments()
+        }
+        own, self.batch = None, feed.batch
+        if step_hooks.is_own(model, "train_step"):
+            own = own_step.OwnStep(model, feed.element)
+            self.batch = own.as_seen(feed.element) if own.facts.shows_loss else None
+            if own.facts.inputs is not None:
+                shapes[TRAIN] = data_checks.example_shapes(
+                    model, own.facts.inputs, "its train_step"
+                )
+        self.given = keras_adapter.trace(model, shapes.get(TRAIN))
         if score == "gate":
             self.given = holds.pinned(self.given, strict=True)
         self.copying = model_copies.working_copy(self.given, with_gates=score == "gate")
         copy = self.copying.model
         graph = holds.pinned(self.copying.proven, strict=True)
-        mixes = self.method == "saliency"
-        self.analysis = by_weights(graph, score, costs[0], options=options, mixes=mixes)
-        self.ramp = CostRamp(self.analysis, settings.target, self.steps_before_cut, self.method)
+
+        self.steps = settings.epochs * feed.training.steps_per_epoch
+        while True:
+            self.steps_before_cut = math.ceil(self.steps * _SHARE_BEFORE_CUT[self.method])
+            mixes = self.method == "saliency"
+            self.analysis = by_weights(graph, score, costs[0], options=options, mixes=mixes)
+            self.ramp = CostRamp(self.analysis, settings.target, self.steps_before_cut, self.method)
+            if own is None or self._has_gradients(own.facts):
+                break
+            self.method = "regularizer"
         self.limits = self.ramp.limits
 
-        share = min(each.budget / (each.full or 1) for each in self.limits)
-        self._optimizer = model_copies.optimizer_for(
-            model, settings.optimizer, settings.learning_rate, self.steps, share
-        )
-        optimizer_state.compile_afresh(copy, model, self.copying.twins, self._optimizer)
+        self._optimizer = self._given_optimizer(own)
+        model_copies.compile_to_evaluate(self.copying, model)
         feed.check_values(copy)
-        scale = feed.loss_scale(copy)
+        batches = {name: feed.first[name] for name in feed.stock_arguments()} | {TRAIN: self.batch}
+        self.losses = {
+            name: batch and data_checks.losses(copy, batch, name) for name, batch in batches.items()
+        }[TRAIN]
         if self.ramp.strength:
-            self.ramp.strength.scale_to(scale)
-        with client_batches.beside(batches := feed.training.batches(0, 0)):
-            self.teacher = model_copies.teacher_for(self.given, batches, settings.distill)
+            self.ramp.strength.scale_to(self.losses.scale if self.losses else 1.0)
+        if own is not None:
+            self._try_a_cut()
+        self.teacher = self._teacher(own)
+
+    def choices(self) -> dict[str, Any]:
+        """Returns what a new run settles at its start, but for a rate that takes a probe."""
+        return {"refits": False, "inherits": True, "rate": None}
+
+    @property
+    def needs_probe(self) -> bool:
+        """Whether the rate is left open, for a model that has knowledge to lose by it."""
+        is_open = self._optimizer is None and self.settings.learning_rate is None
+        is_trained = self.losses is not None and self.losses.show_skill
+        return is_open and is_trained and not learning_rate.bears_any(self.model)
+
+    def optimizer(self, choices: dict[str, Any]) -> Any:
+        """Returns the optimizer whose settings the run uses."""
+        if self._optimizer is not None:
+            return self._optimizer
+        share = min(each.budget / (each.full or 1) for each in self.limits)
+        rates = self.settings.learning_rate, choices["rate"], learning_rate.usual(share)
+        is_set = callbacks.set_the_rate(self.settings.fitting.callbacks, self.model)
+        peak = next(each for each in rates if each is not None)
+        steps = None if is_set else self.steps
+        return learning_rate.adam(self.model, peak, steps, choices["inherits"])
 
     def identity(self) -> dict[str, Any]:
         """Returns what a run must share with the one whose checkpoint it resumes."""
@@ -99,17 +159,90 @@ class Plan:
             **self.analysis.identity(),
             **{f"budget of {each.name}": each.budget for each in self.limits},
             **{name: getattr(self.settings, name) for name in same},
+            **self.settings.fitting.identity(),
             "round_to": self.settings.target.round_to,
             "min_width": self.settings.target.min_width,
             "method": self.method,
             "steps_per_epoch": self.feed.training.steps_per_epoch,
-            "optimizer": type(self._optimizer).__name__,
+            "optimizer": type(self.optimizer(self.choices())).__name__,
             "prunable groups": self.analysis.prunable,
             "loss": fingerprints.of_loss(self.model),
             "seed": self.settings.seed,
             # The other workers may each read a part of the data.
             **(self.feed.identity() if Workers(self.model.distribute_strategy).is_chief else {}),
         }
+
+    def _has_gradients(self, facts: own_step.Rehearsal) -> bool:
+        """Returns whether a step of the user's gives the method all the gradients that it needs."""
+        if self.ramp.saliency is None:
+            return True
+        weights = libraries.weights_of(self.copying.model)
+        watched = set(map(id, self.ramp.saliency.watched))
+        missed = [
+            weight
+            for index, weight in enumerate(weights)
+            if id(libraries.unwrapped(weight)) in watched and index not in facts.trained
+        ]
+        trainable = set(map(id, self.copying.model.trainable_weights))
+        is_served = facts.shows_loss and trainable.isdisjoint(map(id, missed))
+        if facts.is_straight and (is_served or not missed):
+            return True
+        if self.settings.method == "saliency":
+            raise MorphtoolsError(
+                f"The train_step of {self.model.name!r} does not give each layer that can shrink a "
+                'gradient in every step, which saliency needs. Choose method="regularizer".'
+            )
+        return False
+
+    def _given_optimizer(self, own: own_step.OwnStep | None) -> Any:
+        """Returns None where the default is to be used."""
+        model, settings = self.model, self.settings
+        given = learning_rate.given_optimizer(model, settings.optimizer, settings.learning_rate)
+        is_asked = given is not None or settings.learning_rate is not None
+        if own is not None and not own.uses_compiled_optimizer:
+            if is_asked:
+                raise MorphtoolsError(
+                    f"The train_step of {model.name!r} has optimizers of its own, so optimizer and "
+                    "learning_rate would do nothing. Leave them out, and compile it as you want."
+                )
+            return model.optimizer
+        if own is not None and not own.facts.shows_loss and not is_asked:
+            # No probe can judge an unknown loss, so the user's rate is the best guess.
+            return None if learning_rate.has_schedule(model.optimizer) else model.optimizer
+        is_set = callbacks.set_the_rate(settings.fitting.callbacks, model)
+        if given is not None and is_set and learning_rate.has_schedule(given):
+            raise MorphtoolsError(
+                "A callback sets the learning rate, but the optimizer has a schedule. Drop one."
+            )
+        return given
+
+    def _try_a_cut(self) -> None:
+        """A step of the user's may rely on widths in ways that the model's `call` does not show."""
+        analysis = self.analysis
+        every = np.ones(analysis.channels.count, bool)
+        keep = Selector(analysis, self.settings.target).fit(analysis.scores(), every, self.limits)
+        small = Surgery(analysis.graph, analysis.channels, keep).model
+        try:
+            own_step.rehearse(small, self.feed.element)
+        except MorphtoolsError as error:
+            raise MorphtoolsError(
+                f"The train_step of {self.model.name!r} relies on a width that the cut would "
+                f"change. Leave that layer whole with keep=[name]. After a cut: {error}"
+            ) from error
+
+    def _teacher(self, own: own_step.OwnStep | None) -> Teacher | None:
+        distill = self.settings.distill
+        if distill and self.batch is None:
+            raise MorphtoolsError(
+                f"Model {self.model.name!r} cannot teach: its train_step does not call the model "
+                "and then compute_loss, once each. Leave out distill."
+            )
+        if distill is False or self.batch is None:
+            return None
+        see = own_step.unpacked if own is None else own.as_seen
+        with data_checks.data_errors():
+            batches = list(map(see, self.feed.trials(_TRIAL_EXAMPLES, _TRIAL_BATCHES)))
+            return model_copies.teacher_for(self.given, batches, distill)
 
 
 def _method(settings: Settings) -> str:

@@ -1,29 +1,24 @@
 """Trains a model down to a budget."""
 
-import dataclasses
 import os
 import warnings
+from collections.abc import Mapping, Sequence
 from typing import Any
-
-import numpy as np
 
 from morphtools._util import files, folder_lock
 from morphtools.keras_compat.protocols import Model
-from morphtools.pruning.cut import cut
+from morphtools.pruning import made_up_inputs
 from morphtools.pruning.result import Result
 from morphtools.report import cpu_latency, page
 from morphtools.selection.target import Budget, Target
-from morphtools.surgery import optimizer_state
-from morphtools.training import batch_norm_refresh, data_checks, model_copies
+from morphtools.training import data_checks, model_copies
 from morphtools.training.checkpoint_folder import CheckpointFolder
 from morphtools.training.checkpoints import Checkpoints, RunState
-from morphtools.training.loop import Loop
+from morphtools.training.fitting import Fitting
 from morphtools.training.plan import Plan, Settings
 from morphtools.training.progress import Progress
-from morphtools.training.run import Run
+from morphtools.training.stages import Stages
 from morphtools.training.workers import Workers, lost_worker_errors
-
-_STATISTICS_BATCHES = 50
 
 
 def shrink(
@@ -44,6 +39,13 @@ def shrink(
     batch_size: int = 64,
     steps_per_epoch: int | None = None,
     steps_per_call: int = 32,
+    callbacks: Sequence[Any] | None = None,
+    class_weight: Mapping[int, float] | None = None,
+    sample_weight: Any = None,
+    validation_split: float = 0.0,
+    validation_steps: int | None = None,
+    validation_freq: int | Sequence[int] = 1,
+    shuffle: bool = True,
     checkpoint_dir: str | os.PathLike[str] | None = None,
     log_dir: str | os.PathLike[str] | None = None,
     verbose: bool = True,
@@ -106,6 +108,15 @@ def shrink(
         steps_per_call=steps_per_call,
         options=options,
         optimizer=optimizer,
+        fitting=Fitting(
+            callbacks=callbacks or (),
+            class_weight=class_weight,
+            sample_weight=sample_weight,
+            validation_split=validation_split,
+            validation_steps=validation_steps,
+            validation_freq=validation_freq,
+            shuffle=shuffle,
+        ),
     )
     saves, logs = (os.path.expanduser(each) if each else None for each in (checkpoint_dir, log_dir))
     is_chief = Workers(getattr(model, "distribute_strategy", None)).is_chief
@@ -146,12 +157,13 @@ def carry_out(
                 "on from its own. To shrink this model, choose another folder.",
                 stacklevel=3,
             )
-        return _train(plan, Run(plan, progress, state, checkpoints), state, checkpoints)
+        return Stages(plan, progress, state, checkpoints).result()
 
 
 def write_report(folder: str, plan: Plan, result: Result, data: str = "validation") -> None:
     """Times both models, and writes the page. `data` names what the metrics were measured on."""
     ramp, analysis = plan.ramp, plan.analysis
+    inputs = plan.batch[0] if plan.batch else made_up_inputs.noise(analysis.graph)
     course = page.Course(
         model_name=plan.model.name,
         unit=analysis.unit,
@@ -159,53 +171,8 @@ def write_report(folder: str, plan: Plan, result: Result, data: str = "validatio
         score_name=ramp.ranking.name,
         scores=ramp.ranks,
         keep=ramp.keep,
-        latency=cpu_latency.cpu_latency([plan.model, result.model], plan.feed.batch[0]),
+        latency=cpu_latency.cpu_latency([plan.model, result.model], inputs),
         params_before=plan.model.count_params(),
         data=data,
     )
     page.write(folder, result, course)
-
-
-def _train(plan: Plan, run: Run, state: RunState, checkpoints: Checkpoints) -> Result:
-    copy, batch, validation = plan.copying.model, plan.feed.batch, plan.feed.validation
-    gates = [each.variable for each in plan.analysis.graph.weights if each.role == "gate"]
-    if state.cut is None:
-        loop = Loop(copy, batch, plan.ramp, plan.teacher)
-        checkpoints.track(loop.variables())
-        if validation is not None and not state.step:
-            # New gates change the outputs, so then the given model is measured on another copy.
-            plain = model_copies.plain_loop(plan.given, batch) if gates else loop
-            state.metrics_before = plain.evaluate(validation)
-        run.train(loop, until=plan.steps_before_cut)
-    else:
-        # The cut is repeated for its layers, some of whose configs take over a gate's scale.
-        for gate, logits in zip(gates, state.cut["logits"], strict=True):
-            gate.assign(np.float32(logits))
-
-    result, surgery = cut(plan.analysis, plan.ramp.keep, plan.limits, inputs=batch[0])
-    optimizer_state.carry_optimizer(copy, surgery)
-    loop = Loop(result.model, batch, teacher=plan.teacher)
-    checkpoints.track(loop.variables())
-    if state.cut is None:
-        state.cut = {"shift": result.output_shift, "logits": [g.numpy().tolist() for g in gates]}
-        checkpoints.save()
-    run.train(loop, until=plan.steps)
-
-    batch_norm_refresh.refresh(
-        loop, run.batches, min(_STATISTICS_BATCHES, plan.feed.training.steps_per_epoch)
-    )
-    loop.average_replicas()
-    metrics_after = {} if validation is None else loop.evaluate(validation)
-    # The run's schedule has decayed to zero, and would make any further training do nothing.
-    finals = {id(middle): final for middle, final in surgery.twins}
-    twins = [
-        (old, finals[id(middle)]) for old, middle in plan.copying.twins if id(middle) in finals
-    ]
-    optimizer_state.compile_afresh(result.model, plan.model, twins)
-    return dataclasses.replace(
-        result,
-        output_shift=state.cut["shift"],
-        metrics_before=state.metrics_before,
-        metrics_after=metrics_after,
-        history=state.history,
-    )

@@ -1,5 +1,6 @@
 """Finds labels out of range and NaN in data, before any training."""
 
+import functools
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -17,70 +18,85 @@ _LOWEST = {"binary": 0, "bce": 0, "hinge": -1, "squaredhinge": -1}
 _PARTS = ("x", "y", "sample_weight")
 
 
-def check_arrays(model: Model, parts: tuple[Any, ...], argument: str) -> None:
-    """Checks every example of a nest of `Rows`. Image files are not decoded for it."""
-    held = [each for each in keras.tree.flatten(parts) if not each.is_streamed]
-    spans = max((list(each.spans()) for each in held), key=len)
+class ValueChecks:
+    """Raises on a label that a stock loss cannot take, and on NaN that the model does not mask.
 
-    def block(span: slice) -> Any:
-        return keras.tree.map_structure(lambda a: None if a.is_streamed else a[span], parts)
+    Args:
+        x: One batch, which shows the outputs of a model that declares none.
+    """
 
-    check_batches(model, map(block, spans), argument)
+    def __init__(self, model: Model, x: Any, argument: str) -> None:
+        self._model, self._x, self._argument = model, x, argument
 
+    def check_arrays(self, parts: tuple[Any, ...]) -> None:
+        """Checks every example of a nest of `Rows`. Image files are not decoded for it."""
+        held = [each for each in keras.tree.flatten(parts) if not each.is_streamed]
+        spans = max((list(each.spans()) for each in held), key=len, default=[])
 
-def check_batches(model: Model, batches: Iterable[Any], argument: str) -> None:
-    """Raises on a label that a stock loss cannot take, and on NaN that the model does not mask."""
-    tried: set[str] = set()
-    for batch in batches:
-        x, y, weight = keras.utils.unpack_x_y_sample_weight(batch)
-        for loss, labels in _with_losses(model, y):
-            _check_labels(model, loss, labels, weight, argument)
-        for name, part in zip(_PARTS, (x, y, weight), strict=True):
-            if name not in tried and (found := _first_not_finite(part)):
-                row, value = found
-                if not _is_masked(model, (x, y, weight), row):
-                    raise MorphtoolsError(
-                        f"{name} in {argument} holds {'NaN' if np.isnan(value) else value}. "
-                        "Expected finite numbers. Drop those examples, or fill the values in."
-                    )
-                tried.add(name)
+        def block(span: slice) -> Any:
+            return keras.tree.map_structure(lambda a: None if a.is_streamed else a[span], parts)
+
+        self.check_batches(map(block, spans))
+
+    def check_batches(self, batches: Iterable[Any]) -> None:
+        """Checks each of them."""
+        tried: set[str] = set()
+        for batch in batches:
+            x, y, weight = keras.utils.unpack_x_y_sample_weight(batch)
+            for loss, labels in self._with_losses(y) if y is not None else ():
+                self._check_labels(loss, labels, weight)
+            for name, part in zip(_PARTS, (x, y, weight), strict=True):
+                if name not in tried and (found := _first_not_finite(part)):
+                    row, value = found
+                    if not _is_masked(self._model, (x, y, weight), row):
+                        raise MorphtoolsError(
+                            f"{name} in {self._argument} holds "
+                            f"{'NaN' if np.isnan(value) else value}. Expected finite numbers. Drop "
+                            "those examples, or fill the values in."
+                        )
+                    tried.add(name)
+
+    @functools.cached_property
+    def _outputs(self) -> list[Any]:
+        declared = getattr(self._model, "outputs", None)
+        return declared or keras.tree.flatten(self._model(self._x, training=False))
+
+    def _with_losses(self, y: Any) -> Iterator[tuple[Any, np.ndarray]]:
+        """Yields each output's loss and labels."""
+
+        def by_name(nest: Any) -> dict[str, Any]:
+            if isinstance(nest, dict):
+                return dict(nest)
+            names = getattr(self._model, "output_names", None) or map(
+                str, range(len(self._outputs))
+            )
+            return dict(zip(names, keras.tree.flatten(nest), strict=False))
+
+        losses = getattr(self._model, "loss", None)
+        for name, labels in by_name(y).items():
+            loss = by_name(losses).get(name) if isinstance(losses, dict | list | tuple) else losses
+            if _is_dense(labels) and (labels := np.asarray(labels)).dtype.kind in "iuf":
+                yield loss, labels
+
+    def _check_labels(self, loss: Any, labels: np.ndarray, weight: Any) -> None:
+        name, classes = loss_name(loss), self._outputs[0].shape[-1]
+        if _is_dense(weight) and labels.shape[: len(weight.shape)] == tuple(weight.shape):
+            labels = labels[np.asarray(weight) != 0]  # What is masked can have any label.
+        if (start := next(filter(name.startswith, _LOWEST), None)) is not None:
+            wrong = labels[(labels < _LOWEST[start]) | (labels > 1)]
+            expected = f"The model's binary loss takes labels from {_LOWEST[start]} to 1"
+        elif name.startswith("sparse") and len(self._outputs) == 1 and classes:
+            ignored = loss.get_config().get("ignore_class") if hasattr(loss, "get_config") else None
+            wrong = labels[((labels < 0) | (labels >= classes)) & (labels != ignored)]
+            expected = f"The model tells {classes} classes apart, numbered from 0"
+        else:
+            return
+        if wrong.size:
+            raise MorphtoolsError(f"{expected}, but {self._argument} has the label {wrong[0]}.")
 
 
 def _is_dense(thing: Any) -> bool:
     return isinstance(thing, np.ndarray | tf.Tensor)
-
-
-def _with_losses(model: Model, y: Any) -> Iterator[tuple[Any, np.ndarray]]:
-    """Yields each output's loss and labels."""
-
-    def by_name(nest: Any) -> dict[str, Any]:
-        if isinstance(nest, dict):
-            return dict(nest)
-        names = getattr(model, "output_names", None) or map(str, range(len(model.outputs)))
-        return dict(zip(names, keras.tree.flatten(nest), strict=False))
-
-    losses = model.loss
-    for name, labels in by_name(y).items():
-        loss = by_name(losses).get(name) if isinstance(losses, dict | list | tuple) else losses
-        if _is_dense(labels) and (labels := np.asarray(labels)).dtype.kind in "iuf":
-            yield loss, labels
-
-
-def _check_labels(model: Model, loss: Any, labels: np.ndarray, weight: Any, argument: str) -> None:
-    name, classes = loss_name(loss), model.outputs[0].shape[-1]
-    if _is_dense(weight) and labels.shape[: len(weight.shape)] == tuple(weight.shape):
-        labels = labels[np.asarray(weight) != 0]  # What is masked can have any label.
-    if (start := next(filter(name.startswith, _LOWEST), None)) is not None:
-        wrong = labels[(labels < _LOWEST[start]) | (labels > 1)]
-        expected = f"The model's binary loss takes labels from {_LOWEST[start]} to 1"
-    elif name.startswith("sparse") and len(model.outputs) == 1 and classes:
-        ignored = loss.get_config().get("ignore_class") if hasattr(loss, "get_config") else None
-        wrong = labels[((labels < 0) | (labels >= classes)) & (labels != ignored)]
-        expected = f"The model tells {classes} classes apart, numbered from 0"
-    else:
-        return
-    if wrong.size:
-        raise MorphtoolsError(f"{expected}, but {argument} has the label {wrong[0]}.")
 
 
 def _first_not_finite(part: Any) -> tuple[int, float] | None:
@@ -98,7 +114,13 @@ def _is_masked(model: Model, batch: tuple[Any, Any, Any], row: int) -> bool:
     )
     with model.distribute_strategy.scope():
         with tf.GradientTape() as tape:
-            loss = libraries.of(model).loss_on_host(model, x, y, model(x, training=False), weight)
+            outputs = model(x, training=False)
+            if y is None:
+                loss = sum(
+                    tf.reduce_sum(tf.cast(a, tf.float32)) for a in keras.tree.flatten(outputs)
+                )
+            else:
+                loss = libraries.of(model).loss_on_host(model, x, y, outputs, weight)
         gradients = tape.gradient(loss, tape.watched_variables())
         model.reset_metrics()
     values = [getattr(each, "values", each) for each in (loss, *gradients) if each is not None]

@@ -74,7 +74,7 @@ class DecodingTest(parameterized.TestCase, tf.test.TestCase):
         training = data.for_training(Reader(parts), 8, None)
         self.assertEqual(training.steps_per_epoch, 126)
         with mock.patch.object(image_decoding, "_decode", wraps=image_decoding._decode) as decode:
-            data.first_batch(training.batches(0, 370), "train")
+            data.first_element(training.batches(0, 370), "train")
         self.assertBetween(decode.call_count, 8, 8 * (4 + os.cpu_count()))
 
 

@@ -125,7 +125,7 @@ class JobTest(tf.test.TestCase):
             ("morphtools.training.cost_ramp:CostRamp.run_round", "12"),
             # With a checkpoint's data written, and the file that names it not yet.
             ("tensorflow:train.CheckpointManager._record_state", "1"),
-            ("morphtools.surgery.surgery:Surgery._copy_state", "3"),  # In the cut.
+            ("morphtools.surgery.optimizer_state.carry_optimizer", "1"),  # In the cut.
             ("morphtools.training.run:Run._end_epoch", "2"),
             ("tensorflow:io.gfile.rename", "2"),  # Between the model and the structure file.
         ]

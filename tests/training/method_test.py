@@ -7,7 +7,7 @@ from absl.testing import parameterized
 from keras import layers
 
 import morphtools as mt
-from morphtools.training import model_copies
+from morphtools.training import learning_rate
 from morphtools.training.teacher import Teacher
 from tests import devices, kit
 from tests.training import steps
@@ -140,7 +140,7 @@ class DistillationTest(parameterized.TestCase, tf.test.TestCase):
 class DefaultsTest(tf.test.TestCase):
     def test_rate_rises_for_a_deep_cut(self):
         for share, peak in ((1.0, 0.01), (0.25, 0.01), (0.125, 0.02), (0.001, 0.03)):
-            optimizer = model_copies.optimizer_for(perceptron(), None, None, 100, share)
+            optimizer = learning_rate.adam(perceptron(), learning_rate.usual(share), 100)
             optimizer.iterations.assign(5)
             self.assertAllClose(optimizer.learning_rate, peak)
 
