@@ -56,7 +56,7 @@ def _folder(info: pydantic.ValidationInfo) -> pathlib.Path | str:
 
 
 Source = Annotated[Function | pathlib.Path | str, pydantic.PlainValidator(_source)]
-_Method = Literal["saliency", "regularizer"]
+_Method = Literal["saliency", "regularizer", "refit"]
 _Precision = Literal["float32", "mixed_bfloat16"]
 Keyword = Annotated[str, pydantic.BeforeValidator(keyword)]
 Names = Annotated[list[str] | None, pydantic.BeforeValidator(listed)]

@@ -67,11 +67,12 @@ def dry_run(config: RunConfig, overwrite: bool, config_path: Location) -> None:
         read_state(folder.checkpoints, RunState(plan.identity(), "", plan.ramp))
     for frozen in plan.analysis.frozen:
         print(f"Kept whole: {frozen}.", file=sys.stderr)
-    limit, manner = plan.limits[0], "with" if plan.teacher else "without"
+    limit, manner = plan.limits[0], "with" if plan.teacher or plan.imitates else "without"
+    method = "refit" if plan.choices()["refits"] else plan.method
     print(
         f"The model and the data fit. {plan.steps:,} steps would take the cost from "
         f"{amount(limit.full)} to {amount(limit.budget)} {plan.analysis.unit}, by the "
-        f"{plan.method} method, {manner} distillation.",
+        f"{method} method, {manner} distillation.",
         file=sys.stderr,
     )
 
@@ -154,7 +155,8 @@ def _plan(config: RunConfig, strategy: tf.distribute.Strategy) -> tuple[Plan, st
         options=values_for(Options, exclude_none=True),
     )
     if validation is None:
-        return Plan(model, train, _evaluation_data(train, config), settings), "training"
+        plan = Plan(model, train, _evaluation_data(train, config), settings, is_held_out=False)
+        return plan, "validation" if plan.imitates else "training"
     return Plan(model, train, validation, settings), "validation"
 
 

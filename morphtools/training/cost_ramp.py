@@ -134,7 +134,7 @@ class CostRamp:
         self.costs.append((step, self.cost))
         self.fader.fade_all_but(self.keep)
 
-    def jump(self, keep: np.ndarray | None, step: int) -> None:
+    def jump(self, step: int, keep: np.ndarray | None = None) -> None:
         """Goes to the budget at once, with no fade: to the mask `keep`, or by the ranking."""
         if keep is None:
             scores = self._analysis.scores(self.ranking.scores())

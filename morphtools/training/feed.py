@@ -18,6 +18,7 @@ from morphtools.training import (
     data,
     data_checks,
     fingerprints,
+    held_out,
     python_batches,
     step_hooks,
     value_checks,
@@ -54,7 +55,7 @@ class Feed:
         fitting: Fitting | None = None,
     ) -> None:
         self._model, self._fitting = model, fitting or Fitting()
-        self._steps_per_epoch = steps_per_epoch
+        self._steps_per_epoch, self._imitates = steps_per_epoch, False
         self._replicas = model.distribute_strategy.num_replicas_in_sync
         has_preprocessor = getattr(model, "preprocessor", True) is not None
         self._preprocess = getattr(model, "preprocess_samples", None) if has_preprocessor else None
@@ -85,6 +86,25 @@ class Feed:
                 self.validation = self._preprocessed(data.for_validation(source, batch_size, steps))
                 self.first[VALIDATION] = unpacked(self._first_part(self.validation, VALIDATION))
 
+    def hold_out(self, batch_size: int, keeps_validation: bool) -> None:
+        """Prepares for a run with no labels, which needs examples that it does not train on."""
+        self._imitates = True
+        if not keeps_validation:
+            self._sources.pop(VALIDATION, None)
+        if VALIDATION not in self._sources and isinstance(source := self._sources[TRAIN], Reader):
+            if source.count < 2:
+                raise MorphtoolsError(held_out.TOO_FEW)
+            count = min(-(-source.count // held_out.STRIDE), held_out.MOST)
+            parts = np.split(np.random.default_rng(0).permutation(source.count), [count])
+            self._sources = dict(zip((VALIDATION, TRAIN), map(source.select, parts), strict=True))
+            whole = (source.count - count) // self._replicas * self._replicas
+            batch_size = min(batch_size, whole or batch_size)
+        self.open(batch_size)
+        if self.validation is None:
+            with data_checks.data_errors():
+                self.training, self.validation = held_out.split(self.training)
+                self.first[VALIDATION] = unpacked(self._first_part(self.validation, TRAIN))
+
     def trials(self, examples: int, batches: int) -> Iterator[Any]:
         """Yields one replica's batch at a time, until either of the two numbers is reached."""
         for element in data.each_batch(self.training.preview()):
@@ -96,7 +116,11 @@ class Feed:
 
     def stock_arguments(self) -> list[str]:
         """Returns those whose data goes to a step of Keras's own, and so straight to the model."""
-        return [name for name in self.first if not step_hooks.is_own(self._model, _STEPS[name])]
+        return [
+            name
+            for name, (_, y, _) in self.first.items()
+            if (self._imitates and y is None) or not step_hooks.is_own(self._model, _STEPS[name])
+        ]
 
     def check_values(self, model: Model) -> None:
         """Looks for NaN and labels out of range. Of a training dataset it takes the first batch."""

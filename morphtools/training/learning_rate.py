@@ -73,12 +73,12 @@ def bears_any(model: Model) -> bool:
     )
 
 
-def probe(loop: Loop, batches: Iterator[Any], constant_loss: float) -> float | None:
+def probe(loop: Loop, batches: Iterator[Any], constant_loss: float | None) -> float | None:
     """Doubles the rate until the model forgets half of what it knows, and returns a safe one.
 
     Args:
         loop: Its optimizer has a rate that can be set. Its variables are put back afterwards.
-        constant_loss: That of a predictor that knows nothing.
+        constant_loss: That of a predictor that knows nothing. With None, the loss may double.
 
     Returns:
         None if the model bears the usual rate.
@@ -94,7 +94,9 @@ def probe(loop: Loop, batches: Iterator[Any], constant_loss: float) -> float | N
 
     try:
         start = loss_at(0.0)
-        limit = start + max(constant_loss - start, start) / 2
+        limit = (
+            2 * start if constant_loss is None else start + max(constant_loss - start, start) / 2
+        )
         for rate in _TRIED:
             if not (loss := loss_at(rate)) <= limit and math.isfinite(start):
                 print("PROBE", start, constant_loss, rate, loss)

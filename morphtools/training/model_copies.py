@@ -12,18 +12,43 @@ from morphtools.keras_compat.protocols import Model
 from morphtools.surgery import gate_edits, optimizer_state
 from morphtools.surgery.edits import Edit
 from morphtools.surgery.surgery import Surgery, copy
+from morphtools.training import data_checks, own_step, step_hooks
 from morphtools.training.loop import Loop
 from morphtools.training.teacher import Teacher
 
 _ANY_SIZE = 256
 
 
-def check_trainable(model: Model) -> None:
-    """Raises unless the model has a loss and something to train."""
-    if not optimizer_state.is_compiled(model):
+def must_imitate(model: Model, element: Any) -> bool:
+    """Returns whether a batch has no labels, and the model no loss that does without them."""
+    x, y, _ = own_step.unpacked(element)
+    if y is not None or not optimizer_state.is_compiled(model):
+        return y is None
+    has_loss = getattr(model, "loss", None) is not None
+    if step_hooks.is_own(model, "train_step"):
+        try:
+            facts = own_step.rehearse(own_step.whole_copy(model), element) if has_loss else None
+        except MorphtoolsError:
+            return True
+        return facts is not None and "loss" in facts.events and not facts.has_labels
+    if has_loss or step_hooks.is_own(model, "compute_loss"):
+        return has_loss
+    # The penalties on weights are there without a call, and are nothing to learn from.
+    twin = own_step.whole_copy(model)
+    data_checks.example_shapes(model, x, "train")
+    with model.distribute_strategy.scope():
+        twin(x, training=True)
+        count = len(twin.losses)
+        libraries.of(model).forget_losses(twin)
+        return len(twin.losses) == count
+
+
+def check_trainable(model: Model, needs_loss: bool) -> None:
+    """Raises unless the model has something to train, and a loss if it needs one."""
+    if needs_loss and not optimizer_state.is_compiled(model):
         raise MorphtoolsError(
             f"shrink takes its loss and metrics from the model, and {model.name!r} is not "
-            "compiled. Call model.compile(loss=..., metrics=...) first."
+            "compiled. Call model.compile(loss=..., metrics=...) first, or leave out the labels."
         )
     if not model.trainable_weights:
         raise MorphtoolsError(

@@ -15,7 +15,7 @@ from morphtools.selection.analysis import by_weights
 from morphtools.selection.scores import MIXED
 from morphtools.selection.selector import Selector
 from morphtools.selection.target import Target
-from morphtools.surgery import holds, obstacles
+from morphtools.surgery import holds, obstacles, optimizer_state
 from morphtools.surgery.surgery import Surgery
 from morphtools.training import (
     callbacks,
@@ -33,6 +33,11 @@ from morphtools.training.teacher import Teacher
 from morphtools.training.workers import Workers
 
 _SHARE_BEFORE_CUT = {"saliency": 0.3, "regularizer": 0.5}
+_METHODS = dict.fromkeys([*_SHARE_BEFORE_CUT, "refit"])
+# With more channels than this, and so many for each step before the cut, saliency cannot keep up.
+_MANY_CHANNELS, _CHANNELS_PER_STEP = 1000, 10
+_BATCH_SIZE, _BATCH_WITHOUT_LABELS = 64, 16
+_CALIBRATION_EXAMPLES = 512
 # A gate, or a user's own score, is there to be trained or to rank channels itself.
 _SCORES_WITH_SALIENCY = ("gamma", "group_lasso")
 _TRIAL_EXAMPLES, _TRIAL_BATCHES = 256, 8
@@ -48,7 +53,7 @@ class Settings:
     method: str | None
     distill: bool | None
     learning_rate: float | None
-    batch_size: int
+    batch_size: int | None
     steps_per_epoch: int | None
     steps_per_call: int
     options: dict[str, Any]
@@ -57,10 +62,11 @@ class Settings:
     fitting: Fitting = dataclasses.field(default_factory=Fitting)
 
     def __post_init__(self) -> None:
-        for name in ("epochs", "steps_per_call", "batch_size"):
+        for name in ("epochs", "steps_per_call"):
             check_count(name, getattr(self, name))
-        if self.steps_per_epoch is not None:
-            check_count("steps_per_epoch", self.steps_per_epoch)
+        for name in ("batch_size", "steps_per_epoch"):
+            if getattr(self, name) is not None:
+                check_count(name, getattr(self, name))
         if self.distill not in (None, True, False):
             raise MorphtoolsError(f"distill must be True, False or None, found {self.distill!r}.")
 
@@ -68,31 +74,53 @@ class Settings:
 class Plan:
     """A run that is ready for its first step.
 
+    Args:
+        is_held_out: Whether `validation` is other data than `train`.
+
     Attributes:
+        imitates: Whether there are no labels, so that the given model is all there is to learn.
+        method: How channels are chosen, unless the run starts with the cut.
         given: The graph of the model that was given.
         copying: Made the copy that the run trains.
         batch: One replica's batch as the model and its loss get it, if the step shows that.
         losses: On that batch.
     """
 
-    def __init__(self, model: Model, train: Any, validation: Any, settings: Settings) -> None:
+    def __init__(
+        self,
+        model: Model,
+        train: Any,
+        validation: Any,
+        settings: Settings,
+        is_held_out: bool = True,
+    ) -> None:
         self.model, self.settings, score = model, settings, settings.score
         costs, fitting = settings.target.costs, settings.fitting
         options = parse_options(settings.options, score, *costs)
         self.method = _method(settings)
         obstacles.check(model)
         callbacks.check(fitting.callbacks, model)
-        model_copies.check_trainable(model)
 
         self.feed = feed = Feed(
-            model, train, validation, settings.batch_size, settings.steps_per_epoch, fitting
+            model,
+            train,
+            validation,
+            settings.batch_size or _BATCH_SIZE,
+            settings.steps_per_epoch,
+            fitting,
         )
+        self.imitates = model_copies.must_imitate(model, feed.element)
+        model_copies.check_trainable(model, needs_loss=not self.imitates)
+        if self.imitates:
+            _check_imitation(settings)
+            replicas = model.distribute_strategy.num_replicas_in_sync
+            feed.hold_out(settings.batch_size or _BATCH_WITHOUT_LABELS * replicas, is_held_out)
         shapes = {
             argument: data_checks.example_shapes(model, feed.first[argument][0], argument)
             for argument in feed.stock_arguments()
         }
         own, self.batch = None, feed.batch
-        if step_hooks.is_own(model, "train_step"):
+        if step_hooks.is_own(model, "train_step") and not self.imitates:
             own = own_step.OwnStep(model, feed.element)
             self.batch = own.as_seen(feed.element) if own.facts.shows_loss else None
             if own.facts.inputs is not None:
@@ -112,34 +140,56 @@ class Plan:
             mixes = self.method == "saliency"
             self.analysis = by_weights(graph, score, costs[0], options=options, mixes=mixes)
             self.ramp = CostRamp(self.analysis, settings.target, self.steps_before_cut, self.method)
-            if own is None or self._has_gradients(own.facts):
+            if own is None or settings.method == "refit" or self._has_gradients(own.facts):
                 break
             self.method = "regularizer"
-        self.limits = self.ramp.limits
+        self.limits, self._own = self.ramp.limits, own
 
         self._optimizer = self._given_optimizer(own)
-        model_copies.compile_to_evaluate(self.copying, model)
+        if optimizer_state.is_compiled(model):
+            model_copies.compile_to_evaluate(self.copying, model)
         feed.check_values(copy)
         batches = {name: feed.first[name] for name in feed.stock_arguments()} | {TRAIN: self.batch}
+        has_loss = getattr(model, "loss", None) is not None
         self.losses = {
-            name: batch and data_checks.losses(copy, batch, name) for name, batch in batches.items()
-        }[TRAIN]
+            name: data_checks.losses(copy, batch, name)
+            for name, batch in batches.items()
+            if batch and not (self.imitates and (batch[1] is None or not has_loss))
+        }.get(TRAIN)
         if self.ramp.strength:
             self.ramp.strength.scale_to(self.losses.scale if self.losses else 1.0)
         if own is not None:
             self._try_a_cut()
-        self.teacher = self._teacher(own)
+        if settings.method == "refit" and self.batch is None:
+            raise MorphtoolsError(
+                f"The train_step of {model.name!r} does not show what the model is called on, so "
+                "there are no examples to refit on. Leave out method."
+            )
+        self.teacher = None if self.imitates else self._teacher()
 
     def choices(self) -> dict[str, Any]:
         """Returns what a new run settles at its start, but for a rate that takes a probe."""
-        return {"refits": False, "inherits": True, "rate": None}
+        settings, channels = self.settings, self.analysis.is_prunable.sum()
+        is_rushed = channels > max(_MANY_CHANNELS, _CHANNELS_PER_STEP * self.steps_before_cut)
+        is_open = settings.method is None and settings.score is None
+        is_better = is_open and is_rushed and self.losses is not None and self.losses.show_skill
+        refits = self.imitates or settings.method == "refit" or is_better
+        return {"refits": bool(refits), "inherits": True, "rate": None}
+
+    def examples(self) -> list[Any]:
+        """Returns batches of what the model is called on, to rank and refit by."""
+        replicas = self.model.distribute_strategy.num_replicas_in_sync
+        batches = self._seen(_CALIBRATION_EXAMPLES, self.feed.training.steps_per_epoch * replicas)
+        return [batch[0] for batch in batches]
 
     @property
     def needs_probe(self) -> bool:
         """Whether the rate is left open, for a model that has knowledge to lose by it."""
         is_open = self._optimizer is None and self.settings.learning_rate is None
         is_trained = self.losses is not None and self.losses.show_skill
-        return is_open and is_trained and not learning_rate.bears_any(self.model)
+        return is_open and (
+            self.imitates or (is_trained and not learning_rate.bears_any(self.model))
+        )
 
     def optimizer(self, choices: dict[str, Any]) -> Any:
         """Returns the optimizer whose settings the run uses."""
@@ -163,6 +213,7 @@ class Plan:
             "round_to": self.settings.target.round_to,
             "min_width": self.settings.target.min_width,
             "method": self.method,
+            "method asked for": self.settings.method or "the default",
             "steps_per_epoch": self.feed.training.steps_per_epoch,
             "optimizer": type(self.optimizer(self.choices())).__name__,
             "prunable groups": self.analysis.prunable,
@@ -230,7 +281,7 @@ class Plan:
                 f"change. Leave that layer whole with keep=[name]. After a cut: {error}"
             ) from error
 
-    def _teacher(self, own: own_step.OwnStep | None) -> Teacher | None:
+    def _teacher(self) -> Teacher | None:
         distill = self.settings.distill
         if distill and self.batch is None:
             raise MorphtoolsError(
@@ -239,20 +290,35 @@ class Plan:
             )
         if distill is False or self.batch is None:
             return None
-        see = own_step.unpacked if own is None else own.as_seen
         with data_checks.data_errors():
-            batches = list(map(see, self.feed.trials(_TRIAL_EXAMPLES, _TRIAL_BATCHES)))
+            batches = self._seen(_TRIAL_EXAMPLES, _TRIAL_BATCHES)
             return model_copies.teacher_for(self.given, batches, distill)
+
+    def _seen(self, examples: int, batches: int) -> list[own_step.Batch]:
+        see = own_step.unpacked if self._own is None else self._own.as_seen
+        return list(map(see, self.feed.trials(examples, batches)))
+
+
+def _check_imitation(settings: Settings) -> None:
+    if (
+        settings.distill is False
+        or settings.method not in (None, "refit")
+        or _method(settings) != "saliency"
+    ):
+        raise MorphtoolsError(
+            "train has no labels, so the given model ranks the channels and teaches. Pass (x, y), "
+            "or leave out distill, method and score."
+        )
 
 
 def _method(settings: Settings) -> str:
     suits_saliency = settings.score in (None, MIXED, *_SCORES_WITH_SALIENCY)
     if settings.method is None:
         return "saliency" if suits_saliency else "regularizer"
-    look_up("method", settings.method, _SHARE_BEFORE_CUT)
-    if settings.method == "saliency" and not suits_saliency:
+    look_up("method", settings.method, _METHODS)
+    if settings.method != "regularizer" and not suits_saliency:
         raise MorphtoolsError(
-            f"The saliency method would make no use of the score {settings.score!r}. Choose "
+            f"The {settings.method} method would make no use of the score {settings.score!r}. Choose "
             f'method="regularizer", or one of the scores {" and ".join(_SCORES_WITH_SALIENCY)}.'
         )
-    return settings.method
+    return "regularizer" if settings.method == "regularizer" else "saliency"

@@ -16,7 +16,7 @@ class Progress:
         self, epochs: int, steps_per_epoch: int, verbose: bool, log_dir: str | None, tag: str = ""
     ) -> None:
         self._scalars = None if log_dir is None else Scalars(log_dir, tag)
-        self._epochs, self._steps_per_epoch, self._verbose = epochs, steps_per_epoch, verbose
+        self._epochs, self._steps_per_epoch, self.is_verbose = epochs, steps_per_epoch, verbose
         self._console = Console(stderr=True, highlight=False)
         self._has_bar = self._console.is_terminal or self._console.is_jupyter
         self._bar = progress.Progress(
@@ -48,7 +48,7 @@ class Progress:
 
     def say(self, text: str) -> None:
         """Shows a line of text."""
-        if self._verbose:
+        if self.is_verbose:
             self._console.print(text, markup=False, soft_wrap=True)
 
     def update(self, steps: int, logs: Mapping[str, float], note: str = "") -> None:

@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from morphtools._util import files, folder_lock
+from morphtools.calibration.data_ranking import DataRanking
 from morphtools.keras_compat.protocols import Model
 from morphtools.pruning import made_up_inputs
 from morphtools.pruning.result import Result
@@ -36,7 +37,7 @@ def shrink(
     min_width: int = 1,
     optimizer: Any = None,
     learning_rate: float | None = None,
-    batch_size: int = 64,
+    batch_size: int | None = None,
     steps_per_epoch: int | None = None,
     steps_per_call: int = 32,
     callbacks: Sequence[Any] | None = None,
@@ -168,7 +169,7 @@ def write_report(folder: str, plan: Plan, result: Result, data: str = "validatio
         model_name=plan.model.name,
         unit=analysis.unit,
         costs=[(0, analysis.full_cost), *ramp.costs, (plan.steps, result.cost_after)],
-        score_name=ramp.ranking.name,
+        score_name=result.score if result.score == DataRanking.name else ramp.ranking.name,
         scores=ramp.ranks,
         keep=ramp.keep,
         latency=cpu_latency.cpu_latency([plan.model, result.model], inputs),

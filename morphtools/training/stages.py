@@ -2,22 +2,29 @@
 
 import dataclasses
 import warnings
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
+from morphtools.calibration.data_ranking import DataRanking
+from morphtools.keras_compat import libraries
 from morphtools.pruning.cut import cut
 from morphtools.pruning.result import Result
 from morphtools.surgery import optimizer_state
 from morphtools.surgery.surgery import Surgery
-from morphtools.training import batch_norm_refresh, learning_rate, model_copies
+from morphtools.training import batch_norm_refresh, learning_rate, model_copies, own_step
 from morphtools.training.callbacks import Callbacks
 from morphtools.training.checkpoints import Checkpoints, RunState
 from morphtools.training.client_batches import distributed
+from morphtools.training.feed import VALIDATION
+from morphtools.training.first_cut import FirstCut
+from morphtools.training.imitation import Features, Imitation
 from morphtools.training.loop import Loop
 from morphtools.training.plan import Plan
 from morphtools.training.progress import Progress
 from morphtools.training.run import Run
+from morphtools.training.teacher import Teacher
 
 _STATISTICS_BATCHES = 50
 
@@ -33,7 +40,8 @@ class Stages:
         self._strategy = plan.model.distribute_strategy
         state.choices = state.choices or plan.choices()
         per_epoch = plan.feed.training.steps_per_epoch
-        lengths = plan.settings.epochs, per_epoch, plan.steps_before_cut // per_epoch
+        first_small_epoch = 0 if state.choices["refits"] else plan.steps_before_cut // per_epoch
+        lengths = plan.settings.epochs, per_epoch, first_small_epoch
         self._callbacks = Callbacks(plan.settings.fitting.callbacks, plan.model, *lengths)
         self._run = Run(plan, progress, state, checkpoints, self._callbacks)
 
@@ -41,17 +49,27 @@ class Stages:
         """Trains to the end."""
         plan, state, validation = self._plan, self._state, self._feed.validation
         with self._callbacks:
-            result, surgery, loop = self._fade_and_cut()
+            make_cut = self._cut_and_refit if state.choices["refits"] else self._fade_and_cut
+            result, surgery, loop = make_cut()
             self._run.train(loop, until=plan.steps)
             loop.finish()
-            self._refresh(loop)
+            if not plan.imitates:
+                self._refresh(loop)
             loop.average_replicas()
             self._callbacks.all.on_train_end(dict(state.history[-1]))
+        if isinstance(loop, Imitation):
+            loop.restore_best(validation)
         metrics_after = {} if validation is None else loop.evaluate(validation)
-        # The run's schedule has decayed to zero, and would make any further training do nothing.
-        finals = {id(middle): final for middle, final in surgery.twins}
-        twins = [(old, finals[id(new)]) for old, new in plan.copying.twins if id(new) in finals]
-        optimizer_state.compile_afresh(result.model, plan.model, twins)
+        if isinstance(loop, Imitation) and not loop.has_labels:
+            state.metrics_before, metrics_after = (
+                {"distance": 0.0},
+                {"distance": metrics_after["loss"]},
+            )
+        if result.model is loop.model:
+            # The run's schedule has decayed to zero, and would make further training do nothing.
+            optimizer_state.compile_afresh(result.model, plan.model, self._twins(surgery))
+        else:
+            result.model.set_weights(loop.model.get_weights())
         assert state.cut is not None
         return dataclasses.replace(
             result,
@@ -61,11 +79,53 @@ class Stages:
             history=state.history,
         )
 
+    def _cut_and_refit(self) -> tuple[Result, Surgery, Loop]:
+        plan, state, feed = self._plan, self._state, self._feed
+        copy, first = plan.copying.model, None
+        if state.cut is None:
+            if plan.imitates:
+                self._progress.say("train has no labels, so the given model teaches.")
+            verbose = self._progress.is_verbose
+            first = FirstCut(plan.analysis, plan.settings.target, plan.examples(), verbose)
+            plan.ramp.ranks = first.scores
+            plan.ramp.jump(0, first.keep)
+        inputs = plan.batch and plan.batch[0]
+        result, surgery = cut(plan.analysis, plan.ramp.keep, plan.limits, inputs=inputs)
+        result, small = dataclasses.replace(result, score=DataRanking.name), result.model
+        shift = first.refit(surgery) if first else None
+        del first
+        if not optimizer_state.is_compiled(small):
+            result = dataclasses.replace(result, model=own_step.whole_copy(small))
+            with self._strategy.scope():
+                libraries.of(small).LIBRARY.Model.compile(small, optimizer="sgd")
+
+        def make_loop(teacher: Teacher | None = None) -> Loop:
+            if not plan.imitates:
+                return Loop(small, feed.element, teacher=teacher)
+            features = Features.of(plan.analysis, plan.ramp.keep, surgery)
+            return Imitation(small, feed.element, copy, features, feed.first[VALIDATION])
+
+        self._compile(small, self._twins(surgery), make_loop)
+        loop = make_loop(plan.teacher)
+        self._checkpoints.track(loop.variables())
+        if state.cut is None:
+            if not isinstance(loop, Imitation):
+                self._measure_before(Loop(copy, feed.element))
+            else:
+                if loop.has_labels:
+                    self._measure_before(
+                        Imitation(copy, feed.element, copy, None, feed.first[VALIDATION])
+                    )
+                loop.evaluate(feed.validation)  # The cut itself is the one to beat.
+            state.cut = {"shift": shift, "logits": []}
+            self._checkpoints.save()
+        return result, surgery, loop
+
     def _fade_and_cut(self) -> tuple[Result, Surgery, Loop]:
         plan, state, element = self._plan, self._state, self._feed.element
         copy, twins = plan.copying.model, plan.copying.twins
         gates = [each.variable for each in plan.analysis.graph.weights if each.role == "gate"]
-        self._compile(copy, twins)
+        self._compile(copy, twins, lambda: Loop(copy, element))
         wide = None
         if state.cut is None:
             wide = Loop(copy, element, plan.ramp, plan.teacher)
@@ -100,7 +160,7 @@ class Stages:
 
     def _stop_short(self) -> None:
         plan, step = self._plan, self._state.step
-        plan.ramp.jump(None, step)
+        plan.ramp.jump(step)
         warnings.warn(
             f"A callback stopped the run after {step} steps, and the cut was due after "
             f"{plan.steps_before_cut}. The model has been cut to its budget at once, and has not "
@@ -108,15 +168,23 @@ class Stages:
             stacklevel=6,
         )
 
-    def _compile(self, model: Any, twins: optimizer_state.Twins) -> None:
+    def _twins(self, surgery: Surgery) -> optimizer_state.Twins:
+        """Pairs the given model's weights with those of the smaller one."""
+        finals = {id(middle): final for middle, final in surgery.twins}
+        return [
+            (old, finals[id(new)]) for old, new in self._plan.copying.twins if id(new) in finals
+        ]
+
+    def _compile(
+        self, model: Any, twins: optimizer_state.Twins, make_loop: Callable[[], Loop]
+    ) -> None:
         """Gives a copy the run's optimizer, whose rate a new run may first have to probe for."""
         plan, state = self._plan, self._state
         if plan.needs_probe and not self._checkpoints.is_resuming:
-            assert plan.losses is not None
             trial = learning_rate.adam(plan.model, 0.0, None, inherits=False)
             optimizer_state.compile_afresh(model, plan.model, twins, trial)
             batches = distributed(self._strategy, self._feed.training.preview())
-            rate = learning_rate.probe(Loop(model, self._feed.element), batches, plan.losses.scale)
+            rate = learning_rate.probe(make_loop(), batches, plan.losses and plan.losses.scale)
             state.choices["rate"] = rate
             if rate is not None:
                 self._progress.say(f"A probe chose the learning rate {rate:.2g}.")

@@ -2,7 +2,8 @@
 
 import contextlib
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from typing import Any
 
 import numpy as np
 import tensorflow as tf
@@ -52,6 +53,13 @@ class Workers:
             return values
         total = self._sum(values.astype(np.int64) * self.is_chief)
         return (total // self._chiefs_replicas()).astype(values.dtype)
+
+    def share(self, weights: Iterable[Any]) -> None:
+        """Gives every worker the chief's values of these weights, but for those of integers."""
+        for weight in weights if self._are_several else ():
+            if (value := weight.numpy()).dtype.kind == "f":
+                total = self._sum(value.astype(np.float64) * self.is_chief)
+                weight.assign((total / self._chiefs_replicas()).astype(value.dtype))
 
     def any(self, flag: bool) -> bool:
         """Returns whether some worker sets its flag. All must call it at the same point."""

@@ -16,7 +16,8 @@ from morphtools._util import files, folder_lock
 from morphtools.report.tensorboard import Scalars
 from morphtools.training.run import Run
 from tests.cli.command_test import IMAGES, LABELS, CommandCase
-from tests.training.checkpoints_test import SAMPLES, X, perceptron, stopped_after
+from tests.training.checkpoints_test import SAMPLES, X, perceptron
+from tests.training.steps import stopped_after
 
 OUTPUTS = ["model.keras", "structure.json", "report.html", "metrics.json"]
 TOKEN = "0123456789abcdef"

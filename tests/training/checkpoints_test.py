@@ -1,7 +1,5 @@
-import contextlib
 import os
 import pathlib
-from unittest import mock
 
 import keras
 import numpy as np
@@ -11,9 +9,9 @@ from absl.testing import parameterized
 
 import morphtools as mt
 from morphtools._util import folder_lock
-from morphtools.training.run import Run
 from tests import catalogue, kit
 from tests.frontend import graph_kinds
+from tests.training.steps import stopped_after
 
 SAMPLES = pathlib.Path(__file__).parents[1] / "samples"
 VALUE = "/.ATTRIBUTES/VARIABLE_VALUE"
@@ -160,20 +158,6 @@ def shrink(folder, model=None, budget=0.4, **options):
     data = X, X[:, :2]
     options = {"batch_size": 8, "verbose": False, "checkpoint_dir": folder, **options}
     return mt.shrink(model or perceptron(), data, budget, 5, data, **options)
-
-
-@contextlib.contextmanager
-def stopped_after(steps):
-    take, left = Run._take_steps, steps
-
-    def take_steps(run, loop, count):
-        nonlocal left
-        if (left := left - count) < 0:
-            raise KeyboardInterrupt
-        take(run, loop, count)
-
-    with mock.patch.object(Run, "_take_steps", take_steps), contextlib.suppress(KeyboardInterrupt):
-        yield
 
 
 class ResumeTest(parameterized.TestCase, tf.test.TestCase):

@@ -91,6 +91,42 @@ class StepTest(parameterized.TestCase, tf.test.TestCase):
         result = mt.shrink(model, (x, model(x)), 0.5, batch_size=8, distill=True, verbose=False)
         self.assertLessEqual(kit.count_flops(result.model), kit.count_flops(model) / 2)
 
+    @parameterized.parameters(*kit.LIBRARIES)
+    def test_statistics_are_those_of_all_replicas(self, library):
+        with kit.using(library) as module, devices.mirrored_strategy().scope():
+            norm = module.layers.BatchNormalization()
+            body = [norm, module.layers.Dense(8), module.layers.Dense(1)]
+            model = module.Sequential([module.Input((1,)), *body])
+            model.compile("sgd", "mse")
+        x = np.float32([[0], [2], [10], [12]])
+        small = mt.shrink(model, (x, x), 0.5, 2, shuffle=False, verbose=False).model
+        self.assertAllClose(kit.norms(small)[0].moving_mean.numpy(), [6], rtol=1e-3)
+
+    def test_no_eager_call_takes_more_than_one_replicas_batch(self):
+        def eager_sizes(strategy, has_labels):
+            sizes = []
+
+            class Counting(keras.layers.Layer):
+                def call(self, x):
+                    sizes.extend([] if tf.is_symbolic_tensor(x) else [len(x)])
+                    return x
+
+            with strategy.scope():
+                body = [Counting(), keras.layers.Dense(8), keras.layers.Dense(2)]
+                model = keras.Sequential([keras.Input((6,)), *body])
+                model.compile("sgd", "mse")
+            x, size = job.data()[0], 8 * strategy.num_replicas_in_sync
+            data = (x, model(x)) if has_labels else x
+            sizes.clear()
+            mt.shrink(model, data, 0.5, 1, data, batch_size=size, learning_rate=0.01, verbose=False)
+            return sizes
+
+        alone = eager_sizes(tf.distribute.get_strategy(), True)
+        self.assertEqual(max(alone), 8)
+        # So the memory that setting up takes does not grow with the replicas.
+        self.assertEqual(eager_sizes(devices.mirrored_strategy(), True), alone)
+        self.assertEqual(max(eager_sizes(devices.mirrored_strategy(), False)), 8)
+
     def test_batch_must_split_evenly(self):
         with devices.mirrored_strategy().scope():
             model = job.model()

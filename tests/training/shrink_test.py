@@ -248,7 +248,7 @@ class RefusalTest(parameterized.TestCase):
 
     def test_model_without_a_loss(self):
         with self.assertRaisesRegex(mt.MorphtoolsError, "not compiled"):
-            shrink(catalogue.build("chain"))
+            shrink(keras.models.clone_model(perceptron()))
         with self.assertRaisesRegex(mt.MorphtoolsError, "loss cannot be computed"):
             shrink(perceptron(loss=None))
 
@@ -256,7 +256,8 @@ class RefusalTest(parameterized.TestCase):
         ("not_batched", lambda: {"train": dataset(X, Y)}, "must be batched"),
         ("endless", lambda: {"train": dataset(X, Y).batch(8).repeat()}, "steps_per_epoch"),
         ("empty_dataset", lambda: {"train": dataset(X, Y).batch(8).take(0)}, "no examples"),
-        ("no_labels", lambda: {"train": X}, r"arrays \(x, y\)"),
+        ("no_data", lambda: {"train": "data.npz"}, r"arrays x, \(x, y\)"),
+        ("no_labels_and_no_teacher", lambda: {"train": X, "distill": False}, "has no labels"),
         ("empty", lambda: {"train": (X[:0], Y[:0])}, "no examples"),
         ("unequal", lambda: {"train": (X, Y[:9])}, r"\[512, 9\]"),
         ("wrong_shape", lambda: {"train": (X[:, :5], Y)}, r"\(None, 6\), but train gives"),

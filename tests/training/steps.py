@@ -35,3 +35,17 @@ def recorded_loops():
 
     with mock.patch.object(Run, "train", record):
         yield loops
+
+
+@contextlib.contextmanager
+def stopped_after(steps):
+    take, left = Run._take_steps, steps
+
+    def take_steps(run, loop, count):
+        nonlocal left
+        if (left := left - count) < 0:
+            raise KeyboardInterrupt
+        take(run, loop, count)
+
+    with mock.patch.object(Run, "_take_steps", take_steps), contextlib.suppress(KeyboardInterrupt):
+        yield

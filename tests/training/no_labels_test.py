@@ -1,0 +1,82 @@
+"""Runs that start with the cut: those with no labels, and the refit method."""
+
+import keras
+import numpy as np
+import tensorflow as tf
+from absl.testing import parameterized
+
+import morphtools as mt
+from morphtools.training import data, held_out
+from tests import catalogue, devices, kit
+from tests.training import steps
+from tests.training.fit_test import X, Y, accuracy, trained
+from tests.training.shrink_test import shrink
+
+
+def error(small, model, x):
+    return np.mean((small(x) - model(x)) ** 2)
+
+
+class NoLabelsTest(parameterized.TestCase, tf.test.TestCase):
+    @parameterized.parameters(
+        ("keras", devices.mirrored_strategy), ("tf_keras", tf.distribute.get_strategy)
+    )
+    def test_the_given_model_teaches(self, name, make_strategy):
+        with kit.using(name) as library, make_strategy().scope():
+            model = trained(library=library)
+        result = shrink(model, X, 0.5, 2, validation_data=(X, Y))
+        self.assertGreater(accuracy(result.model), 0.9)
+        self.assertLessEqual(kit.count_flops(result.model), kit.count_flops(model) / 2)
+        self.assertAllClose(result.metrics_before["accuracy"], accuracy(model))
+        self.assertAllClose(result.metrics_after["accuracy"], accuracy(result.model))
+
+    def test_features_are_learnt_and_a_harmful_run_gives_the_cut_back(self):
+        model = catalogue.build("residual")
+        x, other = kit.inputs_for(model, 128), kit.inputs_for(model, 64, seed=1)
+        cut, wrecked, taught = (
+            shrink(model, x, 0.4, 8, validation_data=other, learning_rate=rate)
+            for rate in (0.0, 0.5, None)
+        )
+        self.assertGreater(min(e["val_loss"] for e in wrecked.history), cut.history[0]["val_loss"])
+        self.assertAllClose(wrecked.model.get_weights(), cut.model.get_weights())
+        self.assertLess(taught.history[-1]["loss"], 0.9 * cut.history[-1]["loss"])
+        self.assertLessEqual(error(taught.model, model, other), error(cut.model, model, other))
+        self.assertAllClose(taught.metrics_after["distance"], error(taught.model, model, other))
+        self.assertFalse(taught.model.compiled)
+
+    def test_resumes(self):
+        folder = self.create_tempdir().full_path
+        expected = shrink(trained(), X[:72], 0.2, 3, shuffle=False)
+        with steps.stopped_after(5):
+            shrink(trained(), X[:72], 0.2, 3, shuffle=False, checkpoint_dir=folder)
+        with steps.stopped_after(8):
+            result = shrink(trained(), X[:72], 0.2, 3, shuffle=False, checkpoint_dir=folder)
+        self.assertAllClose(result.model.get_weights(), expected.model.get_weights())
+        self.assertAllClose(result.history, expected.history)
+
+    def test_examples_held_out_of_a_shuffled_dataset_are_never_trained_on(self):
+        dataset = tf.data.Dataset.range(100).shuffle(100).batch(10)
+        training, validation = held_out.split(data.for_training(dataset, 10, None))
+        held = np.concatenate(list(validation))
+        seen = np.concatenate(list(training.batches(0, 0).take(30)))
+        self.assertLen(held, 10)
+        self.assertCountEqual([*held, *set(seen)], range(100))
+        with self.assertRaisesRegex(mt.MorphtoolsError, "no two that differ"):
+            shrink(trained(), tf.data.Dataset.from_tensors(np.ones((4, 8), "float32")))
+
+
+class DefaultsTest(tf.test.TestCase):
+    def test_a_wide_and_touchy_model_is_refitted_and_trained_gently(self):
+        keras.utils.set_random_seed(0)
+        body = [keras.layers.Dense(600, "relu") for _ in range(2)]
+        model = keras.Sequential([keras.Input((8,)), *body, keras.layers.Dense(1)])
+        model.compile("adam", "mse")
+        y = model(X).numpy()
+        chosen, usual = (shrink(model, (X, y), 0.5, learning_rate=each) for each in (None, 0.01))
+        self.assertEqual(chosen.score, "data")
+        self.assertLess(error(chosen.model, model, X), 0.05 * y.var())
+        self.assertLess(error(chosen.model, model, X), error(usual.model, model, X) / 10)
+
+
+if __name__ == "__main__":
+    tf.test.main()
