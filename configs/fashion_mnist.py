@@ -73,11 +73,11 @@ def depthwise(widths: Mapping[str, int] = DEPTHWISE) -> keras.Model:
     return _classifier(image, x, "depthwise")
 
 
-def fit(model: keras.Model, train: Examples, epochs: int) -> keras.Model:
-    """Trains with Adam from 0.01 down a cosine, and returns the model ready for more training."""
+def fit(model: keras.Model, train: Examples, epochs: int, rate: float = 0.01) -> keras.Model:
+    """Trains with Adam from `rate` down a cosine, and returns the model ready for more training."""
     loss = keras.losses.SparseCategoricalCrossentropy(from_logits=True)
     steps = epochs * -(-len(train[0]) // BATCH_SIZE)
-    model.compile(keras.optimizers.Adam(keras.optimizers.schedules.CosineDecay(0.01, steps)), loss)
+    model.compile(keras.optimizers.Adam(keras.optimizers.schedules.CosineDecay(rate, steps)), loss)
     model.fit(*train, batch_size=BATCH_SIZE, epochs=epochs, verbose=0)
     model.compile("adam", loss, metrics=["accuracy"])
     model.optimizer.build(model.trainable_weights)

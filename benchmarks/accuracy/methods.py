@@ -15,9 +15,10 @@ def _seed(net: str, budget: float, seed: int) -> setting.Outcome:
     return setting.outcome_of(setting.seed_model(net, seed))
 
 
-def _narrower(net: str, budget: float, seed: int) -> setting.Outcome:
+def _narrower(net: str, budget: float, seed: int, learning_rate: float = 0.01) -> setting.Outcome:
     shape = fashion_mnist.NETS[net][1]
-    return setting.outcome_of(setting.from_scratch(net, shape, budget, setting.TOTAL_EPOCHS, seed))
+    model = setting.from_scratch(net, shape, budget, setting.TOTAL_EPOCHS, seed, learning_rate)
+    return setting.outcome_of(model)
 
 
 def _shrink(net: str, budget: float, seed: int, **options: Any) -> setting.Outcome:

@@ -18,12 +18,12 @@ _MOST_RUNS = 6
 _NEAR = 1.15
 
 
-def run(net: str, budget: float, seed: int) -> setting.Outcome:
+def run(net: str, budget: float, seed: int, learning_rate: float = 0.01) -> setting.Outcome:
     """Searches for a strength under seed 0, and uses that one for every seed."""
     tried = _search(budget)
     level = min(tried, key=lambda each: abs(math.log(tried[each] / budget)))
     epochs = setting.TOTAL_EPOCHS - _STRUCTURE_EPOCHS
-    model = setting.from_scratch(net, _widths(level, seed), budget, epochs, seed)
+    model = setting.from_scratch(net, _widths(level, seed), budget, epochs, seed, learning_rate)
     return setting.outcome_of(model, strength_times_cost=level, search_runs=len(tried))
 
 

@@ -45,6 +45,13 @@ def result(run: Run, path: pathlib.Path = FINAL) -> dict[str, Any]:
     return stored(path)[run]
 
 
+def forget(methods: list[str]) -> None:
+    """Removes the results of these methods, so that they are measured anew."""
+    for path in filter(pathlib.Path.exists, (FINAL, TUNING)):
+        lines = path.read_text().splitlines(True)
+        path.write_text("".join(x for x in lines if json.loads(x)["method"] not in methods))
+
+
 def _carry_out(run: Run, is_final: bool) -> None:
     os.environ.update(dict.fromkeys(_ONE_THREAD, "1"))
     from benchmarks.accuracy import methods, setting

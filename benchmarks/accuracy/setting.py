@@ -61,7 +61,7 @@ def seed_model(net: str, seed: int) -> keras.Model:
 
 
 def from_scratch(
-    net: str, shape: Mapping[str, int], budget: float, epochs: int, seed: int
+    net: str, shape: Mapping[str, int], budget: float, epochs: int, seed: int, rate: float
 ) -> keras.Model:
     """Scales all widths of `shape` by the largest factor that fits the budget, and trains that."""
     build = fashion_mnist.NETS[net][0]
@@ -80,4 +80,4 @@ def from_scratch(
         if flops(build(wider := widths | {name: widths[name] + 1})) <= limit:
             widths = wider
     keras.utils.set_random_seed(seed)
-    return fashion_mnist.fit(build(widths), data()[0], epochs)
+    return fashion_mnist.fit(build(widths), data()[0], epochs, rate)
