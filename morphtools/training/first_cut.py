@@ -23,13 +23,21 @@ from morphtools.training.workers import Workers
 class FirstCut:
     """Measures a model on `batches` of what it is called with.
 
+    Args:
+        by_data: Whether they rank the channels too, in place of the analysis's own ranking.
+
     Attributes:
-        scores: The harm of removing each channel.
+        scores: What ranked the channels.
         keep: The mask of the channels that stay.
     """
 
     def __init__(
-        self, analysis: Analysis, target: Target, batches: Iterable[Any], verbose: bool
+        self,
+        analysis: Analysis,
+        target: Target,
+        batches: Iterable[Any],
+        by_data: bool,
+        verbose: bool,
     ) -> None:
         model = analysis.graph.model
         self._workers = Workers(model.distribute_strategy)
@@ -38,15 +46,19 @@ class FirstCut:
                 # The batches have been through it.
                 stack.enter_context(step_hooks.replaced(model, "preprocess_samples", _unchanged))
             examples = Examples(model, ((x,) for x in batches))
+        if by_data:
+            ranking = DataRanking(analysis.network)
+            ranking.coverage = analysis.ranking.coverage
+            analysis = Analysis(analysis.network, ranking, analysis.cost_name, analysis.options)
         self._calibration = Calibration(analysis, examples, ProgressBar(verbose))
-        self.scores = scores = analysis.scores(self._calibration.scores)
-        selector = Selector(analysis, target, DataRanking(analysis.network))
+        self.scores = scores = analysis.scores()
+        selector = Selector(analysis, target)
         every = np.ones(len(scores), bool)
         self.keep, _ = timed.settle(analysis, selector, lambda at: selector.fit(scores, every, at))
 
     def refit(self, surgery: Surgery) -> float:
         """Refits the cut model, and returns how far its outputs then are from the given model's."""
-        shift = self._calibration.refit(surgery).largest
+        shift = self._calibration.refit(surgery)
         self._workers.share(libraries.weights_of(surgery.model))
         return shift
 

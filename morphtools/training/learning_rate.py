@@ -1,12 +1,14 @@
 """Chooses the optimizer of a run, and its peak rate."""
 
 import math
-from collections.abc import Iterator
 from typing import Any
+
+import tensorflow as tf
 
 from morphtools.errors import MorphtoolsError, check_amount
 from morphtools.keras_compat import layer_kinds, libraries
 from morphtools.keras_compat.protocols import Model, Optimizer
+from morphtools.training import client_batches
 from morphtools.training.loop import Loop
 
 _USUAL = 0.01
@@ -18,9 +20,10 @@ _INHERITED = (
     *("use_ema", "ema_momentum", "ema_overwrite_frequency", "gradient_accumulation_steps"),
     *("clipnorm", "clipvalue", "global_clipnorm"),
 )
-_SMALL_NET = 10**6
 _TRIED = [_USUAL * 2.0**power for power in range(-9, 1)]
-_STEPS_AT_EACH, _MARGIN = 2, 4
+_STEPS_AT_EACH, _JUDGED_BATCHES, _MARGIN = 2, 2, 4
+# A rise counts once it is this share of the loss, and that of a constant predictor's.
+_RISE, _FORGOTTEN = 0.25, 0.05
 
 
 def usual(share: float) -> float:
@@ -64,46 +67,43 @@ def has_schedule(optimizer: Optimizer) -> bool:
 
 
 def bears_any(model: Model) -> bool:
-    """Returns whether this is a small net with batch norms alone, which the usual rate suits."""
+    """Returns whether batch norms are the model's only norms. The usual rate suits such nets."""
     layers = libraries.sublayers(model)
-    return (
-        model.count_params() < _SMALL_NET
-        and any(map(layer_kinds.is_batch_norm, layers))
-        and not any(layer_kinds.is_a(each, *layer_kinds.NORMALIZING) for each in layers)
-    )
+    has_others = any(layer_kinds.is_a(each, *layer_kinds.NORMALIZING) for each in layers)
+    return any(map(layer_kinds.is_batch_norm, layers)) and not has_others
 
 
-def probe(loop: Loop, batches: Iterator[Any], constant_loss: float | None) -> float | None:
-    """Doubles the rate until the model forgets half of what it knows, and returns a safe one.
+def probe(
+    loop: Loop, batches: tf.data.Dataset, judged: tf.data.Dataset, constant_loss: float
+) -> float | None:
+    """Trains while it doubles the rate, until the loss rises, and returns a rate well under that.
 
     Args:
-        loop: Its optimizer has a rate that can be set. Its variables are put back afterwards.
-        constant_loss: That of a predictor that knows nothing. With None, the loss may double.
+        loop: Its optimizer has a rate that can be set. Its model is put back afterwards.
+        judged: The loss is measured on its first batches.
+        constant_loss: That of a predictor that knows nothing, or else 0.
 
     Returns:
         None if the model bears the usual rate.
     """
     values = [(each, each.numpy()) for each in loop.variables()["model"]]
     optimizer = getattr(loop.model.optimizer, "inner_optimizer", loop.model.optimizer)
-
-    def loss_at(rate: float) -> float:
-        optimizer.learning_rate.assign(rate)
-        loop.reset()
-        loop.take_steps(batches, _STEPS_AT_EACH, one_by_one=True)
-        return loop.logs()["loss"]
-
+    with client_batches.beside(judged):
+        judged = judged.take(_JUDGED_BATCHES).cache()
+    with client_batches.beside(batches):
+        batches = batches.skip(_JUDGED_BATCHES)
+    rest = client_batches.distributed(loop.model.distribute_strategy, batches)
     try:
-        start = loss_at(0.0)
-        limit = (
-            2 * start if constant_loss is None else start + max(constant_loss - start, start) / 2
-        )
-        for rate in _TRIED:
-            if not (loss := loss_at(rate)) <= limit and math.isfinite(start):
-                print("PROBE", start, constant_loss, rate, loss)
+        least = loop.evaluate(judged).get("loss", math.nan)
+        for rate in _TRIED if math.isfinite(least) else ():
+            optimizer.learning_rate.assign(rate)
+            loop.take_steps(rest, _STEPS_AT_EACH, one_by_one=True)
+            loss = loop.evaluate(judged)["loss"]
+            print("probe", least, constant_loss, rate, loss)
+            if not loss <= least + max(_RISE * abs(least), _FORGOTTEN * constant_loss):
                 return rate / _MARGIN
-            print("probe", start, constant_loss, rate, loss)
+            least = min(least, loss)
         return None
     finally:
-        loop.reset()
         for variable, value in values:
             variable.assign(value)

@@ -160,18 +160,15 @@ class Plan:
             self.ramp.strength.scale_to(self.losses.scale if self.losses else 1.0)
         if own is not None:
             self._try_a_cut()
-        if settings.method == "refit" and self.batch is None:
-            raise MorphtoolsError(
-                f"The train_step of {model.name!r} does not show what the model is called on, so "
-                "there are no examples to refit on. Leave out method."
-            )
+        if (self.imitates or settings.method == "refit") and (reason := self._why_no_refit()):
+            raise MorphtoolsError(f"Model {model.name!r} cannot be refitted: {reason}.")
         self.teacher = None if self.imitates else self._teacher()
 
     def choices(self) -> dict[str, Any]:
         """Returns what a new run settles at its start, but for a rate that takes a probe."""
         settings, channels = self.settings, self.analysis.is_prunable.sum()
         is_rushed = channels > max(_MANY_CHANNELS, _CHANNELS_PER_STEP * self.steps_before_cut)
-        is_open = settings.method is None and settings.score is None
+        is_open = settings.method is None and settings.score is None and not self._why_no_refit()
         is_better = is_open and is_rushed and self.losses is not None and self.losses.show_skill
         refits = self.imitates or settings.method == "refit" or is_better
         return {"refits": bool(refits), "inherits": True, "rate": None}
@@ -186,7 +183,9 @@ class Plan:
     def needs_probe(self) -> bool:
         """Whether the rate is left open, for a model that has knowledge to lose by it."""
         is_open = self._optimizer is None and self.settings.learning_rate is None
-        is_trained = self.losses is not None and self.losses.show_skill
+        # The probe judges by the test step, which has to take the batches of the training step.
+        can_judge = self._own is None or step_hooks.is_own(self.model, "test_step")
+        is_trained = can_judge and self.losses is not None and self.losses.show_skill
         return is_open and (
             self.imitates or (is_trained and not learning_rate.bears_any(self.model))
         )
@@ -223,6 +222,13 @@ class Plan:
             **(self.feed.identity() if Workers(self.model.distribute_strategy).is_chief else {}),
         }
 
+    def _why_no_refit(self) -> str | None:
+        if self.batch is None:
+            return "its train_step does not show what the model is called on. Leave out method"
+        if any(each.role == "gate" for each in self.given.weights):
+            return "it has gates. Fold them away first, with morphtools.prune(model, score='gate')"
+        return None
+
     def _has_gradients(self, facts: own_step.Rehearsal) -> bool:
         """Returns whether a step of the user's gives the method all the gradients that it needs."""
         if self.ramp.saliency is None:
@@ -257,7 +263,8 @@ class Plan:
                     "learning_rate would do nothing. Leave them out, and compile it as you want."
                 )
             return model.optimizer
-        if own is not None and not own.facts.shows_loss and not is_asked:
+        is_known = own is None or (own.facts.shows_loss and step_hooks.is_own(model, "test_step"))
+        if not is_known and not is_asked:
             # No probe can judge an unknown loss, so the user's rate is the best guess.
             return None if learning_rate.has_schedule(model.optimizer) else model.optimizer
         is_set = callbacks.set_the_rate(settings.fitting.callbacks, model)
@@ -318,7 +325,8 @@ def _method(settings: Settings) -> str:
     look_up("method", settings.method, _METHODS)
     if settings.method != "regularizer" and not suits_saliency:
         raise MorphtoolsError(
-            f"The {settings.method} method would make no use of the score {settings.score!r}. Choose "
-            f'method="regularizer", or one of the scores {" and ".join(_SCORES_WITH_SALIENCY)}.'
+            f"The {settings.method} method would make no use of the score {settings.score!r}. "
+            'Choose method="regularizer", or one of the scores '
+            f"{' and '.join(_SCORES_WITH_SALIENCY)}."
         )
     return "regularizer" if settings.method == "regularizer" else "saliency"

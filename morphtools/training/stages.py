@@ -81,17 +81,17 @@ class Stages:
 
     def _cut_and_refit(self) -> tuple[Result, Surgery, Loop]:
         plan, state, feed = self._plan, self._state, self._feed
-        copy, first = plan.copying.model, None
+        copy, first, by_data = plan.copying.model, None, plan.settings.score is None
         if state.cut is None:
             if plan.imitates:
                 self._progress.say("train has no labels, so the given model teaches.")
             verbose = self._progress.is_verbose
-            first = FirstCut(plan.analysis, plan.settings.target, plan.examples(), verbose)
+            first = FirstCut(plan.analysis, plan.settings.target, plan.examples(), by_data, verbose)
             plan.ramp.ranks = first.scores
             plan.ramp.jump(0, first.keep)
-        inputs = plan.batch and plan.batch[0]
-        result, surgery = cut(plan.analysis, plan.ramp.keep, plan.limits, inputs=inputs)
-        result, small = dataclasses.replace(result, score=DataRanking.name), result.model
+        result, surgery = cut(plan.analysis, plan.ramp.keep, plan.limits, compares=False)
+        small = result.model
+        result = dataclasses.replace(result, score=DataRanking.name) if by_data else result
         shift = first.refit(surgery) if first else None
         del first
         if not optimizer_state.is_compiled(small):
@@ -183,8 +183,11 @@ class Stages:
         if plan.needs_probe and not self._checkpoints.is_resuming:
             trial = learning_rate.adam(plan.model, 0.0, None, inherits=False)
             optimizer_state.compile_afresh(model, plan.model, twins, trial)
-            batches = distributed(self._strategy, self._feed.training.preview())
-            rate = learning_rate.probe(make_loop(), batches, plan.losses and plan.losses.scale)
+            batches = self._feed.training.preview()
+            judged = self._feed.validation if plan.imitates else batches
+            rate = learning_rate.probe(
+                make_loop(), batches, judged, plan.losses.scale if plan.losses else 0.0
+            )
             state.choices["rate"] = rate
             if rate is not None:
                 self._progress.say(f"A probe chose the learning rate {rate:.2g}.")

@@ -228,7 +228,7 @@ class OptimizerTest(tf.test.TestCase):
         model = trained(optimizer=keras.optimizers.SGD(gradient_accumulation_steps=8))
         biases = []
         note = keras.callbacks.LambdaCallback(
-            on_train_batch_end=lambda *_: biases.append(note.model.weights[-1].numpy())
+            on_train_batch_end=lambda *_, **__: biases.append(note.model.weights[-1].numpy())
         )
         shrink(model, (X, Y), 0.5, 2, callbacks=[note])
         self.assertAllEqual(np.flatnonzero(np.diff(biases, axis=0).any(1)) + 2, [8, 16])
