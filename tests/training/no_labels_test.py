@@ -43,7 +43,7 @@ class NoLabelsTest(parameterized.TestCase, tf.test.TestCase):
         self.assertGreater(wrecked.history[0]["val_loss"], error(wrecked.model, model, other))
         self.assertAllClose(wrecked.model.get_weights(), cut)
 
-        taught = shrink(model, x, 0.4, 8, validation_data=other)
+        taught = shrink(model, x, 0.4, 14, validation_data=other)
         self.assertLess(taught.history[-1]["loss"], 0.9 * taught.history[0]["loss"])
         self.assertLessEqual(error(taught.model, model, other), error(wrecked.model, model, other))
         self.assertAllClose(taught.metrics_after["distance"], error(taught.model, model, other))
