@@ -8,12 +8,17 @@ from collections.abc import Sequence
 from typing import Any
 
 import keras
+import numpy as np
 import tensorflow as tf
 
 from morphtools.errors import MorphtoolsError, cause_of, first_line
 from morphtools.keras_compat import libraries
 from morphtools.keras_compat.protocols import Model, Optimizer, Variable
+from morphtools.selection.analysis import Analysis
+from morphtools.selection.selector import Selector
+from morphtools.selection.target import Target
 from morphtools.surgery.editor import Editor
+from morphtools.surgery.surgery import Surgery
 from morphtools.training import step_hooks
 
 # x, y and sample_weight.
@@ -152,6 +157,20 @@ def reason(error: Exception) -> str:
     return " ".join(text.split())[-400:] if is_wrapped else first_line(error)
 
 
+def try_a_cut(analysis: Analysis, target: Target, element: Any) -> None:
+    """Raises if a step relies on widths in a way that its model's `call` does not show."""
+    selector, every = Selector(analysis, target), np.ones(analysis.channels.count, bool)
+    keep = selector.fit(analysis.scores(), every, selector.limits())
+    small = Surgery(analysis.graph, analysis.channels, keep).model
+    try:
+        rehearse(small, element)
+    except MorphtoolsError as error:
+        raise MorphtoolsError(
+            f"The train_step of {small.name!r} relies on a width that the cut would change. Leave "
+            f"that layer whole with keep=[name]. After a cut: {error}"
+        ) from error
+
+
 class _Seen(BaseException):
     """Ends a step at its loss, past any handler of the user's or of Keras."""
 
@@ -180,6 +199,18 @@ class OwnStep:
                 f"The train_step of {model.name!r} applies gradients with no optimizer that the "
                 "model holds, so its copy cannot be trained. Keep each optimizer in an attribute."
             )
+
+    def gives_gradients(self, copy: Model, watched: Sequence[tf.Variable]) -> bool:
+        """Returns whether each step shows the gradients of these variables of another copy."""
+        wanted, trainable = set(map(id, watched)), set(map(id, copy.trainable_weights))
+        missed = [
+            weight
+            for index, weight in enumerate(libraries.weights_of(copy))
+            if id(libraries.unwrapped(weight)) in wanted and index not in self.facts.trained
+        ]
+        # Those of frozen weights can be taken from the loss.
+        are_served = self.facts.shows_loss and trainable.isdisjoint(map(id, missed))
+        return self.facts.is_straight and (are_served or not missed)
 
     def as_seen(self, element: Any) -> Batch:
         """Returns a batch as a step that shows its loss hands it to the model and to the loss."""

@@ -4,19 +4,14 @@ import dataclasses
 import math
 from typing import Any
 
-import numpy as np
-
 from morphtools.errors import MorphtoolsError, check_count, look_up
 from morphtools.frontend import keras_adapter
-from morphtools.keras_compat import libraries
 from morphtools.keras_compat.protocols import Model
 from morphtools.options import parse_options
 from morphtools.selection.analysis import by_weights
 from morphtools.selection.scores import MIXED
-from morphtools.selection.selector import Selector
 from morphtools.selection.target import Target
 from morphtools.surgery import holds, obstacles, optimizer_state
-from morphtools.surgery.surgery import Surgery
 from morphtools.training import (
     callbacks,
     data_checks,
@@ -95,71 +90,40 @@ class Plan:
         is_held_out: bool = True,
     ) -> None:
         self.model, self.settings, score = model, settings, settings.score
-        costs, fitting = settings.target.costs, settings.fitting
-        options = parse_options(settings.options, score, *costs)
-        self.method = _method(settings)
+        self._options = parse_options(settings.options, score, *settings.target.costs)
+        method = _method(settings)
         obstacles.check(model)
-        callbacks.check(fitting.callbacks, model)
+        callbacks.check(settings.fitting.callbacks, model)
 
+        size, steps = settings.batch_size, settings.steps_per_epoch
         self.feed = feed = Feed(
-            model,
-            train,
-            validation,
-            settings.batch_size or _BATCH_SIZE,
-            settings.steps_per_epoch,
-            fitting,
+            model, train, validation, size or _BATCH_SIZE, steps, settings.fitting
         )
         self.imitates = model_copies.must_imitate(model, feed.element)
         model_copies.check_trainable(model, needs_loss=not self.imitates)
         if self.imitates:
             _check_imitation(settings)
             replicas = model.distribute_strategy.num_replicas_in_sync
-            feed.hold_out(settings.batch_size or _BATCH_WITHOUT_LABELS * replicas, is_held_out)
-        shapes = {
-            argument: data_checks.example_shapes(model, feed.first[argument][0], argument)
-            for argument in feed.stock_arguments()
-        }
-        own, self.batch = None, feed.batch
+            feed.hold_out(size or _BATCH_WITHOUT_LABELS * replicas, is_held_out)
+        self.steps = settings.epochs * feed.training.steps_per_epoch
+        self._own: own_step.OwnStep | None = None
+        self.batch: own_step.Batch | None = feed.batch
         if step_hooks.is_own(model, "train_step") and not self.imitates:
-            own = own_step.OwnStep(model, feed.element)
-            self.batch = own.as_seen(feed.element) if own.facts.shows_loss else None
-            if own.facts.inputs is not None:
-                shapes[TRAIN] = data_checks.example_shapes(
-                    model, own.facts.inputs, "its train_step"
-                )
-        self.given = keras_adapter.trace(model, shapes.get(TRAIN))
+            self._own = own_step.OwnStep(model, feed.element)
+            self.batch = self._own.as_seen(feed.element) if self._own.facts.shows_loss else None
+
+        self.given = keras_adapter.trace(model, self._example_shapes())
         if score == "gate":
             self.given = holds.pinned(self.given, strict=True)
         self.copying = model_copies.working_copy(self.given, with_gates=score == "gate")
-        copy = self.copying.model
-        graph = holds.pinned(self.copying.proven, strict=True)
-
-        self.steps = settings.epochs * feed.training.steps_per_epoch
-        while True:
-            self.steps_before_cut = math.ceil(self.steps * _SHARE_BEFORE_CUT[self.method])
-            mixes = self.method == "saliency"
-            self.analysis = by_weights(graph, score, costs[0], options=options, mixes=mixes)
-            self.ramp = CostRamp(self.analysis, settings.target, self.steps_before_cut, self.method)
-            if own is None or settings.method == "refit" or self._has_gradients(own.facts):
-                break
-            self.method = "regularizer"
-        self.limits, self._own = self.ramp.limits, own
-
-        self._optimizer = self._given_optimizer(own)
-        if optimizer_state.is_compiled(model):
-            model_copies.compile_to_evaluate(self.copying, model)
-        feed.check_values(copy)
-        batches = {name: feed.first[name] for name in feed.stock_arguments()} | {TRAIN: self.batch}
-        has_loss = getattr(model, "loss", None) is not None
-        self.losses = {
-            name: data_checks.losses(copy, batch, name)
-            for name, batch in batches.items()
-            if batch and not (self.imitates and (batch[1] is None or not has_loss))
-        }.get(TRAIN)
+        self._choose_by(method, holds.pinned(self.copying.proven, strict=True))
+        self.limits = self.ramp.limits
+        self._optimizer = self._given_optimizer()
+        self.losses = self._try_the_data()
         if self.ramp.strength:
             self.ramp.strength.scale_to(self.losses.scale if self.losses else 1.0)
-        if own is not None:
-            self._try_a_cut()
+        if self._own is not None:
+            own_step.try_a_cut(self.analysis, settings.target, feed.element)
         if (self.imitates or settings.method == "refit") and (reason := self._why_no_refit()):
             raise MorphtoolsError(f"Model {model.name!r} cannot be refitted: {reason}.")
         self.teacher = None if self.imitates else self._teacher()
@@ -222,6 +186,46 @@ class Plan:
             **(self.feed.identity() if Workers(self.model.distribute_strategy).is_chief else {}),
         }
 
+    def _example_shapes(self) -> Any:
+        """Returns those of the model's inputs in training, or None if it is never called there."""
+        inputs = {name: self.feed.first[name][0] for name in self.feed.stock_arguments()}
+        if self._own is not None and self._own.facts.inputs is not None:
+            inputs = {TRAIN: self._own.facts.inputs} | inputs
+        shapes = {k: data_checks.example_shapes(self.model, x, k) for k, x in inputs.items()}
+        return shapes.get(TRAIN)
+
+    def _choose_by(self, method: str, graph: keras_adapter.KerasGraph) -> None:
+        """Sets up a method, or the other one where the model's step rules it out."""
+        settings, self.method = self.settings, method
+        self.steps_before_cut = math.ceil(self.steps * _SHARE_BEFORE_CUT[method])
+        cost, mixes = settings.target.costs[0], method == "saliency"
+        self.analysis = by_weights(graph, settings.score, cost, options=self._options, mixes=mixes)
+        self.ramp = CostRamp(self.analysis, settings.target, self.steps_before_cut, method)
+        if self._own is None or self.ramp.saliency is None or settings.method == "refit":
+            return
+        if self._own.gives_gradients(graph.model, self.ramp.saliency.watched):
+            return
+        if settings.method == "saliency":
+            raise MorphtoolsError(
+                f"The train_step of {self.model.name!r} does not give each layer that can shrink a "
+                'gradient in every step, which saliency needs. Choose method="regularizer".'
+            )
+        self._choose_by("regularizer", graph)
+
+    def _try_the_data(self) -> data_checks.Losses | None:
+        """Checks the values of both kinds of data, and the loss on them."""
+        feed, copy = self.feed, self.copying.model
+        if optimizer_state.is_compiled(self.model):
+            model_copies.compile_to_evaluate(self.copying, self.model)
+        feed.check_values(copy)
+        batches = {name: feed.first[name] for name in feed.stock_arguments()} | {TRAIN: self.batch}
+        has_loss = getattr(self.model, "loss", None) is not None
+        return {
+            name: data_checks.losses(copy, batch, name)
+            for name, batch in batches.items()
+            if batch and (not self.imitates or (has_loss and batch[1] is not None))
+        }.get(TRAIN)
+
     def _why_no_refit(self) -> str | None:
         if self.batch is None:
             return "its train_step does not show what the model is called on. Leave out method"
@@ -229,31 +233,9 @@ class Plan:
             return "it has gates. Fold them away first, with morphtools.prune(model, score='gate')"
         return None
 
-    def _has_gradients(self, facts: own_step.Rehearsal) -> bool:
-        """Returns whether a step of the user's gives the method all the gradients that it needs."""
-        if self.ramp.saliency is None:
-            return True
-        weights = libraries.weights_of(self.copying.model)
-        watched = set(map(id, self.ramp.saliency.watched))
-        missed = [
-            weight
-            for index, weight in enumerate(weights)
-            if id(libraries.unwrapped(weight)) in watched and index not in facts.trained
-        ]
-        trainable = set(map(id, self.copying.model.trainable_weights))
-        is_served = facts.shows_loss and trainable.isdisjoint(map(id, missed))
-        if facts.is_straight and (is_served or not missed):
-            return True
-        if self.settings.method == "saliency":
-            raise MorphtoolsError(
-                f"The train_step of {self.model.name!r} does not give each layer that can shrink a "
-                'gradient in every step, which saliency needs. Choose method="regularizer".'
-            )
-        return False
-
-    def _given_optimizer(self, own: own_step.OwnStep | None) -> Any:
+    def _given_optimizer(self) -> Any:
         """Returns None where the default is to be used."""
-        model, settings = self.model, self.settings
+        model, settings, own = self.model, self.settings, self._own
         given = learning_rate.given_optimizer(model, settings.optimizer, settings.learning_rate)
         is_asked = given is not None or settings.learning_rate is not None
         if own is not None and not own.uses_compiled_optimizer:
@@ -273,20 +255,6 @@ class Plan:
                 "A callback sets the learning rate, but the optimizer has a schedule. Drop one."
             )
         return given
-
-    def _try_a_cut(self) -> None:
-        """A step of the user's may rely on widths in ways that the model's `call` does not show."""
-        analysis = self.analysis
-        every = np.ones(analysis.channels.count, bool)
-        keep = Selector(analysis, self.settings.target).fit(analysis.scores(), every, self.limits)
-        small = Surgery(analysis.graph, analysis.channels, keep).model
-        try:
-            own_step.rehearse(small, self.feed.element)
-        except MorphtoolsError as error:
-            raise MorphtoolsError(
-                f"The train_step of {self.model.name!r} relies on a width that the cut would "
-                f"change. Leave that layer whole with keep=[name]. After a cut: {error}"
-            ) from error
 
     def _teacher(self) -> Teacher | None:
         distill = self.settings.distill

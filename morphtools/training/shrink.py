@@ -54,13 +54,16 @@ def shrink(
 ) -> Result:
     """Trains a copy of a model until it fits a budget, and returns it physically smaller.
 
-    In the first part of the run the least useful channels are chosen a few at a time, and fade to
-    zero. Those are cut, and the rest of the run trains the smaller model.
+    It is `fit` with a budget, and runs the model's own `train_step` and `test_step`. In the first
+    part of the run the least useful channels are chosen a few at a time, and fade to zero. Those
+    are cut, and the rest of the run trains the smaller model.
 
     Args:
-        model: A compiled functional or Sequential model of Keras 3 or tf_keras. It is not changed.
-            Its loss, metrics and distribution strategy are used.
-        train: A batched `tf.data.Dataset`, or arrays, of `(x, y)` or `(x, y, sample_weight)`.
+        model: A model of Keras 3 or tf_keras, of any class. It is not changed. Its loss, metrics
+            and distribution strategy are used. With labels it must be compiled.
+        train: Arrays `x`, `(x, y)` or `(x, y, sample_weight)`, or a `tf.data.Dataset`, a
+            `PyDataset` or a generator of such batches. They go through the model's preprocessor,
+            if it has one. With no labels, and no loss that does without, the given model teaches.
         budget: An upper bound on the cost: up to 1 a share of the model's cost, above 1 absolute.
             Or several that all hold, as in {"flops": 0.5, "params": 0.4}.
         epochs: The length of the whole run.
@@ -71,18 +74,30 @@ def shrink(
             where the model has none, and folded away in the cut.
         method: What chooses the channels. "saliency" measures what each does for the loss, and is
             the default. "regularizer" drives the scores down at a steered strength, and is the
-            default for gates and for scores of your own.
+            default for gates and for scores of your own. "refit" starts with the cut that
+            `prune(data=...)` makes, and is the default with no labels, and for a large trained
+            model in a short run.
         distill: Whether the given model teaches the smaller one. By default it does if it has been
             trained, and for as long as it is the better of the two.
         round_to: Layers that shrink keep a multiple of this many channels.
         min_width: Layers that shrink keep at least this many channels.
         optimizer: Its settings are used, in a new optimizer. The default is Adam with a warm-up
-            and a cosine decay, not the model's own, whose schedule has usually run out.
-        learning_rate: The peak rate of that default optimizer. Unless given it is 0.01, and up to
-            0.03 for a budget under a quarter.
-        batch_size: The batch size for arrays, over all replicas.
-        steps_per_epoch: Needed for a dataset that repeats forever.
+            and a cosine decay, not the model's own, whose schedule has usually run out. It takes
+            over that one's moving average, gradient accumulation and clipping.
+        learning_rate: The peak rate of that default optimizer. Unless given it is 0.01, up to 0.03
+            for a budget under a quarter, or lower where a short probe shows the need.
+        batch_size: The batch size for arrays, over all replicas. Unless given it is 64, or with no
+            labels 16 for each replica.
+        steps_per_epoch: Needed for a generator, and for a dataset that repeats forever.
         steps_per_call: The most steps that one call from the host runs.
+        callbacks: Keras callbacks, which see one run across the cut. Whatever they stop or
+            restore, the result meets its budget.
+        class_weight: As for `fit`.
+        sample_weight: As for `fit`.
+        validation_split: As for `fit`: this share is held out from the end of arrays.
+        validation_steps: As for `fit`.
+        validation_freq: As for `fit`.
+        shuffle: As for `fit`: whether arrays, and the batches of a `PyDataset`, are shuffled.
         checkpoint_dir: A folder to save the run to as it goes. The same call resumes from there,
             and one with other data or another loss is an error.
         log_dir: A folder for `report.html`, and for scalars that TensorBoard shows.

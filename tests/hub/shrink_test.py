@@ -29,7 +29,7 @@ class ShrinkTest(tf.test.TestCase):
     def test_pixels_with_no_labels(self):
         converter = keras_hub.layers.ResNetImageConverter(image_size=(16, 16), scale=1 / 255)
         model = MODELS.ResNetImageClassifier(
-            MODELS.ResNetBackbone([8], [3], [8, 16], [1, 1], [1, 2], "basic_block"),
+            MODELS.ResNetBackbone([64], [3], [64, 16], [1, 1], [1, 2], "basic_block"),
             num_classes=3,
             preprocessor=MODELS.ResNetImageClassifierPreprocessor(image_converter=converter),
         )

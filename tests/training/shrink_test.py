@@ -248,7 +248,7 @@ class RefusalTest(parameterized.TestCase):
 
     def test_model_without_a_loss(self):
         with self.assertRaisesRegex(mt.MorphtoolsError, "not compiled"):
-            shrink(keras.models.clone_model(perceptron()))
+            shrink(catalogue.build("chain"))
         with self.assertRaisesRegex(mt.MorphtoolsError, "loss cannot be computed"):
             shrink(perceptron(loss=None))
 
