@@ -1,6 +1,7 @@
 """Starts a run with the cut: ranks the channels on examples, and refits what is left."""
 
 import contextlib
+import copy
 from collections.abc import Iterable
 from typing import Any
 
@@ -47,9 +48,9 @@ class FirstCut:
                 stack.enter_context(step_hooks.replaced(model, "preprocess_samples", _unchanged))
             examples = Examples(model, ((x,) for x in batches))
         if by_data:
-            ranking = DataRanking(analysis.network)
-            ranking.coverage = analysis.ranking.coverage
-            analysis = Analysis(analysis.network, ranking, analysis.cost_name, analysis.options)
+            # It shares the costs, which may have been measured.
+            analysis = copy.copy(analysis)
+            analysis.ranking = DataRanking(analysis.network)
         self._calibration = Calibration(analysis, examples, ProgressBar(verbose))
         self.scores = scores = analysis.scores()
         selector = Selector(analysis, target)

@@ -268,10 +268,10 @@ class RefusalTest(parameterized.TestCase):
             "loss cannot be computed",
         ),
         ("label_too_large", lambda: {"train": (X, Y + 1)}, "has the label 3"),
-        ("label_in_a_dataset", lambda: {"train": dataset(X, Y + 1).batch(64)}, "label value of 3"),
+        ("label_in_a_dataset", lambda: {"train": dataset(X, Y + 1).batch(64)}, "has the label 3"),
         ("misspelt_method", lambda: {"method": "salience"}, "Did you mean 'saliency'"),
         ("unused_gates", lambda: {"method": "saliency", "score": "gate"}, "no use of the score"),
-        ("nan", lambda: {"train": (X * np.nan, Y)}, "The loss is nan"),
+        ("nan", lambda: {"train": (X * np.nan, Y)}, "x in train holds NaN"),
         ("no_epochs", lambda: {"epochs": 0}, "epochs must be"),
         ("two_rates", lambda: {"optimizer": "sgd", "learning_rate": 0.1}, "not both"),
     )
