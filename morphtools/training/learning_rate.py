@@ -99,7 +99,6 @@ def probe(
             optimizer.learning_rate.assign(rate)
             loop.take_steps(rest, _STEPS_AT_EACH, one_by_one=True)
             loss = loop.evaluate(judged)["loss"]
-            print("probe", least, constant_loss, rate, loss)
             if not loss <= least + max(_RISE * abs(least), _FORGOTTEN * constant_loss):
                 return rate / _MARGIN
             least = min(least, loss)
