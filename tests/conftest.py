@@ -16,7 +16,7 @@ collect_ignore = [] if importlib.util.find_spec("keras_hub") else ["hub"]
 # With --quick, each parameterized test of these files runs one case in so many. The catalogue has
 # more properties than that, so every model is still used in each library.
 STRIDES = {
-    **dict.fromkeys(["catalogue", "catalogue_tf_keras"], 4),
+    **dict.fromkeys(["catalogue", "catalogue_tf_keras", "evaluate"], 4),
     **dict.fromkeys(["check", "checkpoints", "optimizer_state", "distributed", "hard_models"], 3),
     **dict.fromkeys(["larq", "load", "method", "profile", "prune", "reference"], 3),
     **dict.fromkeys(["scores_and_costs", "selector", "shrink", "watchdog"], 3),

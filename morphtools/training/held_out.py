@@ -20,7 +20,9 @@ TOO_FEW = (
 
 def split(training: data.TrainingData) -> tuple[data.TrainingData, tf.data.Dataset]:
     """Returns the training data without some of its examples, known by their content, and those."""
-    held, held_keys, all_keys = [], [], []
+    held: list[Any] = []
+    held_keys: list[np.int64] = []
+    all_keys: list[np.int64] = []
     batches = data.each_batch(training.preview())
     for _, batch in zip(range(training.steps_per_epoch), batches, strict=False):
         rows, keys = slice(-len(all_keys) % STRIDE, None, STRIDE), _keys(batch).numpy()

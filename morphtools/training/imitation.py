@@ -116,7 +116,7 @@ class Imitation(Loop):
     def _build(self, element: Any) -> None:
         if self.has_labels and not step_hooks.is_own(self.model, "test_step"):
             self._internals.build_training_state(self.model, self._held_out)
-        self._least = tf.Variable(math.inf, trainable=False, dtype=tf.float64)
+        self._least = tf.Variable(math.inf, trainable=False)
         self._best = [tf.Variable(w.numpy(), trainable=False) for w in self.model.trainable_weights]
 
     def _train(self, batch: Any) -> Any:

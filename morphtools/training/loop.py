@@ -192,7 +192,7 @@ class Loop:
             return [taken + 1, self.train_step(next(batches))]
 
         # Only a first step shows what logs the loop has to carry.
-        start = [tf.constant(0), {}]
+        start: list[Any] = [tf.constant(0), {}]
         start = step(*start) if self._has_own_step else start
         return tf.while_loop(lambda taken, _: taken < count, step, start, parallel_iterations=1)[1]
 

@@ -1,5 +1,7 @@
 """Runs that start with the cut: those with no labels, and the refit method."""
 
+from unittest import mock
+
 import keras
 import numpy as np
 import tensorflow as tf
@@ -7,8 +9,11 @@ from absl.testing import parameterized
 
 import morphtools as mt
 from morphtools.training import data, held_out
+from morphtools.training.imitation import Imitation
+from morphtools.training.run import Run
 from tests import catalogue, devices, kit
 from tests.training import steps
+from tests.training.distributed_test import all_ops
 from tests.training.fit_test import X, Y, accuracy, trained
 from tests.training.shrink_test import shrink
 
@@ -58,6 +63,19 @@ class NoLabelsTest(parameterized.TestCase, tf.test.TestCase):
             result = shrink(trained(), X[:72], 0.2, 3, shuffle=False, checkpoint_dir=folder)
         self.assertAllClose(result.model.get_weights(), expected.model.get_weights())
         self.assertAllClose(result.history, expected.history)
+
+    def test_the_step_traces_under_a_tpu_strategy(self):
+        with devices.tracing_tpu_strategy().scope():
+            model = catalogue.build("residual")
+        with (
+            mock.patch.object(Imitation, "evaluate"),
+            mock.patch.object(Run, "train", autospec=True, side_effect=KeyboardInterrupt) as train,
+            self.assertRaises(KeyboardInterrupt),
+        ):
+            shrink(model, kit.inputs_for(model, 20), 0.5, learning_rate=0.01)
+        run, loop = train.call_args.args
+        traced = loop.train_steps.get_concrete_function(run.batches, tf.constant(4))
+        self.assertContainsSubset(["TPUReplicateMetadata", "While", "Roll"], all_ops(traced.graph))
 
     def test_examples_held_out_of_a_shuffled_dataset_are_never_trained_on(self):
         dataset = tf.data.Dataset.range(100).shuffle(100).batch(10)

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import pathlib
 from unittest import mock
 
 import keras
@@ -185,6 +186,15 @@ class ClassTest(parameterized.TestCase, tf.test.TestCase):
         self.assertLessEqual(kit.count_flops(result.model), 0.6 * kit.count_flops(model))
         self.assertLess(result.output_shift, 1e-5)
         self.assertIn("report.html", os.listdir(folder))
+
+    def test_the_callback_reports_on_a_class(self):
+        model, folder = catalogue.build("subclassed"), self.create_tempdir().full_path
+        model.compile("sgd", "mse", run_eagerly=True)
+        x = kit.inputs_for(model)
+        model.fit(x, model(x), callbacks=[mt.callback(mt.Regularizer(model), folder)], verbose=0)
+        self.assertIn(
+            "CPU latency, batch of", pathlib.Path(folder, "report.html").read_text("utf-8")
+        )
 
     def test_a_class_and_an_own_step_trace_under_a_tpu_strategy(self):
         for is_own in (False, True):
