@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, TypeAlias
 
 import keras
 import tensorflow as tf
@@ -14,7 +14,7 @@ from morphtools.training import client_batches
 from morphtools.training.arrays import Reader
 from morphtools.training.python_batches import PythonBatches
 
-Source = tf.data.Dataset | Reader | PythonBatches
+Source: TypeAlias = tf.data.Dataset | Reader | PythonBatches
 
 # A resumed run reads a dataset again up to where it stopped, unless that is further than this.
 _MOST_SKIPPED = 20_000
