@@ -103,11 +103,12 @@ def stateless() -> contextlib.AbstractContextManager[Any]:
 def compile_arguments(model: Model) -> dict[str, Any] | None:
     if not model._is_compiled:
         return None
-    steps = model._steps_per_execution
+    with tf.init_scope():
+        steps = None if (held := model._steps_per_execution) is None else int(held.numpy())
     return model._get_compile_args() | {
         "run_eagerly": model._run_eagerly,
         "jit_compile": model._jit_compile,
-        "steps_per_execution": None if steps is None else int(steps.numpy()),
+        "steps_per_execution": steps,
     }
 
 

@@ -140,6 +140,16 @@ class CostRamp:
         self.costs.append((step, self.cost))
         self.fader.fade_all_but(self.keep)
 
+    def jump(self, step: int, keep: np.ndarray | None = None) -> None:
+        """Goes to the budget at once, with no fade: to the mask `keep`, or by the ranking."""
+        if keep is None:
+            scores = self._analysis.scores(self.ranking.scores())
+            keep = self._fit(scores)[0]
+        self.keep = self._workers.agree(keep)
+        self.costs.append((step, self.cost))
+        if self.strength:
+            self.strength.stop()
+
     def _fit(self, scores: np.ndarray) -> tuple[np.ndarray, list[Limit]]:
         fit = functools.partial(self._selector.fit, scores, self.keep)
         return timed.settle(self._analysis, self._selector, fit)

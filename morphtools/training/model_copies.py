@@ -3,35 +3,52 @@
 import hashlib
 from typing import Any
 
-import keras
 import numpy as np
-import tensorflow as tf
 
-from morphtools.errors import MorphtoolsError, check_amount
+from morphtools.errors import MorphtoolsError
 from morphtools.frontend import keras_adapter
 from morphtools.keras_compat import layer_kinds, libraries
-from morphtools.keras_compat.protocols import Model, Optimizer
+from morphtools.keras_compat.protocols import Model
 from morphtools.surgery import gate_edits, optimizer_state
 from morphtools.surgery.edits import Edit
 from morphtools.surgery.surgery import Surgery, copy
-from morphtools.training.data_checks import data_errors
+from morphtools.training import data_checks, own_step, step_hooks
 from morphtools.training.loop import Loop
 from morphtools.training.teacher import Teacher
 
-_PEAK_LEARNING_RATE = 0.01
-# Below this share a model has much to learn anew, and the rate rises, up to so many times.
-_DEEP_CUT, _MOST_RISE = 0.25, 3
-_WARMUP_SHARE = 0.05
 _ANY_SIZE = 256
-_TRIAL_EXAMPLES, _TRIAL_BATCHES = 256, 8
 
 
-def check_trainable(model: Model) -> None:
-    """Raises unless the model has a loss and something to train."""
-    if not optimizer_state.is_compiled(model):
+def must_imitate(model: Model, element: Any) -> bool:
+    """Returns whether a batch has no labels, and the model no loss that does without them."""
+    x, y, _ = own_step.unpacked(element)
+    if y is not None or not optimizer_state.is_compiled(model):
+        return y is None
+    has_loss = getattr(model, "loss", None) is not None
+    if step_hooks.is_own(model, "train_step"):
+        try:
+            facts = own_step.rehearse(own_step.whole_copy(model), element) if has_loss else None
+        except MorphtoolsError:
+            return True
+        return facts is not None and "loss" in facts.events and not facts.has_labels
+    if has_loss or step_hooks.is_own(model, "compute_loss"):
+        return has_loss
+    # The penalties on weights are there without a call, and are nothing to learn from.
+    twin = own_step.whole_copy(model)
+    data_checks.example_shapes(model, x, "train")
+    with model.distribute_strategy.scope():
+        twin(x, training=True)
+        count = len(twin.losses)
+        libraries.of(model).forget_losses(twin)
+        return len(twin.losses) == count
+
+
+def check_trainable(model: Model, needs_loss: bool) -> None:
+    """Raises unless the model has something to train, and a loss if it needs one."""
+    if needs_loss and not optimizer_state.is_compiled(model):
         raise MorphtoolsError(
             f"shrink takes its loss and metrics from the model, and {model.name!r} is not "
-            "compiled. Call model.compile(loss=..., metrics=...) first."
+            "compiled. Call model.compile(loss=..., metrics=...) first, or leave out the labels."
         )
     if not model.trainable_weights:
         raise MorphtoolsError(
@@ -73,19 +90,10 @@ def plain_loop(graph: keras_adapter.KerasGraph, batch: Any) -> Loop:
 
 
 def teacher_for(
-    graph: keras_adapter.KerasGraph, batches: tf.data.Dataset, distill: bool | None
+    graph: keras_adapter.KerasGraph, batches: list[Any], distill: bool | None
 ) -> Teacher | None:
     """Returns the teacher that `distill` asks for. None asks for one if the model is trained."""
-    if distill is False:
-        return None
-    tried, examples = [], 0
-    with data_errors():
-        for batch in batches.take(_TRIAL_BATCHES):
-            tried.append(keras.utils.unpack_x_y_sample_weight(batch))
-            examples += keras.tree.flatten(batch)[0].shape[0]
-            if examples >= _TRIAL_EXAMPLES:
-                break
-        teacher = Teacher(_plain_copy(graph), tried, gives_way=distill is None)
+    teacher = Teacher(_plain_copy(graph), batches, gives_way=distill is None)
     if distill and not teacher.knows_something:
         raise MorphtoolsError(
             f"Model {graph.model.name!r} has nothing to teach: on the first batches its loss is "
@@ -95,35 +103,16 @@ def teacher_for(
     return teacher if teacher.knows_something else None
 
 
+def compile_to_evaluate(copying: Surgery, original: Model) -> None:
+    """Compiles a copy with an optimizer that has no slots, which saves their memory."""
+    optimizer = libraries.of(original).LIBRARY.optimizers.SGD()
+    optimizer_state.compile_afresh(copying.model, original, copying.twins, optimizer)
+
+
 def _plain_copy(graph: keras_adapter.KerasGraph) -> Any:
     copying = working_copy(graph, with_gates=False)
-    # It is never trained, so an optimizer with no slots saves their memory.
-    optimizer = libraries.of(graph.model).LIBRARY.optimizers.SGD()
-    optimizer_state.compile_afresh(copying.model, graph.model, copying.twins, optimizer)
+    compile_to_evaluate(copying, graph.model)
     return copying.model
-
-
-def optimizer_for(
-    model: Model, optimizer: Optimizer, learning_rate: float | None, steps: int, share: float
-) -> Any:
-    """Returns the optimizer whose settings the run uses. `share` of the cost is to be left."""
-    optimizers = libraries.of(model).LIBRARY.optimizers
-    if optimizer is not None:
-        if learning_rate is not None:
-            raise MorphtoolsError("Pass either optimizer or learning_rate, not both.")
-        if not isinstance(optimizer, str) and libraries.of(optimizer) is not libraries.of(model):
-            raise MorphtoolsError(
-                f"The model is of {libraries.of(model).TITLE}, and its optimizer must be too."
-            )
-        return optimizers.get(optimizer)
-    rise = _DEEP_CUT / min(max(share, _DEEP_CUT / _MOST_RISE), _DEEP_CUT)
-    peak = _PEAK_LEARNING_RATE * rise if learning_rate is None else learning_rate
-    check_amount("learning_rate", peak)
-    warmup = max(1, round(steps * _WARMUP_SHARE))
-    schedule = optimizers.schedules.CosineDecay(
-        peak / warmup, max(1, steps - warmup), warmup_target=float(peak), warmup_steps=warmup
-    )
-    return optimizers.Adam(schedule)
 
 
 def digest(model: Model) -> str:

@@ -1,30 +1,26 @@
 """Trains a model down to a budget."""
 
-import dataclasses
 import os
 import warnings
+from collections.abc import Mapping, Sequence
 from typing import Any
 
-import numpy as np
-
 from morphtools._util import files, folder_lock
+from morphtools.calibration.data_ranking import DataRanking
 from morphtools.keras_compat.protocols import Model
-from morphtools.pruning.cut import cut
+from morphtools.pruning import made_up_inputs
 from morphtools.pruning.result import Result
 from morphtools.report import cpu_latency, page
 from morphtools.selection.target import Budget, Target
-from morphtools.surgery import optimizer_state
-from morphtools.training import batch_norm_refresh, data_checks, model_copies
+from morphtools.training import data_checks, model_copies
 from morphtools.training.checkpoint_folder import CheckpointFolder
 from morphtools.training.checkpoints import Checkpoints, RunState
-from morphtools.training.loop import Loop
+from morphtools.training.fitting import Fitting
 from morphtools.training.plan import Plan, Settings
 from morphtools.training.progress import Progress
-from morphtools.training.run import Run
+from morphtools.training.stages import Stages
 from morphtools.training.timings import with_timings
 from morphtools.training.workers import Workers, lost_worker_errors
-
-_STATISTICS_BATCHES = 50
 
 
 def shrink(
@@ -42,9 +38,16 @@ def shrink(
     min_width: int = 1,
     optimizer: Any = None,
     learning_rate: float | None = None,
-    batch_size: int = 64,
+    batch_size: int | None = None,
     steps_per_epoch: int | None = None,
     steps_per_call: int = 32,
+    callbacks: Sequence[Any] | None = None,
+    class_weight: Mapping[int, float] | None = None,
+    sample_weight: Any = None,
+    validation_split: float = 0.0,
+    validation_steps: int | None = None,
+    validation_freq: int | Sequence[int] = 1,
+    shuffle: bool = True,
     checkpoint_dir: str | os.PathLike[str] | None = None,
     log_dir: str | os.PathLike[str] | None = None,
     verbose: bool = True,
@@ -52,13 +55,16 @@ def shrink(
 ) -> Result:
     """Trains a copy of a model until it fits a budget, and returns it physically smaller.
 
-    In the first part of the run the least useful channels are chosen a few at a time, and fade to
-    zero. Those are cut, and the rest of the run trains the smaller model.
+    It is `fit` with a budget, and runs the model's own `train_step` and `test_step`. In the first
+    part of the run the least useful channels are chosen a few at a time, and fade to zero. Those
+    are cut, and the rest of the run trains the smaller model.
 
     Args:
-        model: A compiled functional or Sequential model of Keras 3 or tf_keras. It is not changed.
-            Its loss, metrics and distribution strategy are used.
-        train: A batched `tf.data.Dataset`, or arrays, of `(x, y)` or `(x, y, sample_weight)`.
+        model: A model of Keras 3 or tf_keras, of any class. It is not changed. Its loss, metrics
+            and distribution strategy are used. With labels it must be compiled.
+        train: Arrays `x`, `(x, y)` or `(x, y, sample_weight)`, or a `tf.data.Dataset`, a
+            `PyDataset` or a generator of such batches. They go through the model's preprocessor,
+            if it has one. With no labels, and no loss that does without, the given model teaches.
         budget: An upper bound on the cost: up to 1 a share of the model's cost, above 1 absolute.
             Or several that all hold, as in {"flops": 0.5, "params": 0.4}.
         epochs: The length of the whole run.
@@ -69,18 +75,30 @@ def shrink(
             where the model has none, and folded away in the cut.
         method: What chooses the channels. "saliency" measures what each does for the loss, and is
             the default. "regularizer" drives the scores down at a steered strength, and is the
-            default for gates and for scores of your own.
+            default for gates and for scores of your own. "refit" starts with the cut that
+            `prune(data=...)` makes, and is the default with no labels, and for a large trained
+            model in a short run.
         distill: Whether the given model teaches the smaller one. By default it does if it has been
             trained, and for as long as it is the better of the two.
         round_to: Layers that shrink keep a multiple of this many channels.
         min_width: Layers that shrink keep at least this many channels.
         optimizer: Its settings are used, in a new optimizer. The default is Adam with a warm-up
-            and a cosine decay, not the model's own, whose schedule has usually run out.
-        learning_rate: The peak rate of that default optimizer. Unless given it is 0.01, and up to
-            0.03 for a budget under a quarter.
-        batch_size: The batch size for arrays, over all replicas.
-        steps_per_epoch: Needed for a dataset that repeats forever.
+            and a cosine decay, not the model's own, whose schedule has usually run out. It takes
+            over that one's moving average, gradient accumulation and clipping.
+        learning_rate: The peak rate of that default optimizer. Unless given it is 0.01, up to 0.03
+            for a budget under a quarter, or lower where a short probe shows the need.
+        batch_size: The batch size for arrays, over all replicas. Unless given it is 64, or with no
+            labels 16 for each replica.
+        steps_per_epoch: Needed for a generator, and for a dataset that repeats forever.
         steps_per_call: The most steps that one call from the host runs.
+        callbacks: Keras callbacks, which see one run across the cut. Whatever they stop or
+            restore, the result meets its budget.
+        class_weight: As for `fit`.
+        sample_weight: As for `fit`.
+        validation_split: As for `fit`: this share is held out from the end of arrays.
+        validation_steps: As for `fit`.
+        validation_freq: As for `fit`.
+        shuffle: As for `fit`: whether arrays, and the batches of a `PyDataset`, are shuffled.
         checkpoint_dir: A folder to save the run to as it goes. The same call resumes from there,
             and one with other data or another loss is an error.
         log_dir: A folder for `report.html`, and for scalars that TensorBoard shows.
@@ -107,6 +125,15 @@ def shrink(
         steps_per_call=steps_per_call,
         options=options,
         optimizer=optimizer,
+        fitting=Fitting(
+            callbacks=callbacks or (),
+            class_weight=class_weight,
+            sample_weight=sample_weight,
+            validation_split=validation_split,
+            validation_steps=validation_steps,
+            validation_freq=validation_freq,
+            shuffle=shuffle,
+        ),
     )
     saves, logs = (os.path.expanduser(each) if each else None for each in (checkpoint_dir, log_dir))
     is_chief = Workers(getattr(model, "distribute_strategy", None)).is_chief
@@ -148,66 +175,22 @@ def carry_out(
                 "on from its own. To shrink this model, choose another folder.",
                 stacklevel=3,
             )
-        return _train(plan, Run(plan, progress, state, checkpoints), state, checkpoints)
+        return Stages(plan, progress, state, checkpoints).result()
 
 
 def write_report(folder: str, plan: Plan, result: Result, data: str = "validation") -> None:
     """Times both models, and writes the page. `data` names what the metrics were measured on."""
     ramp, analysis = plan.ramp, plan.analysis
+    inputs = plan.batch[0] if plan.batch else made_up_inputs.noise(analysis.graph)
     course = page.Course(
         model_name=plan.model.name,
         unit=analysis.unit,
         costs=[(0, analysis.full_cost), *ramp.costs, (plan.steps, result.cost_after)],
-        score_name=ramp.ranking.name,
+        score_name=result.score if result.score == DataRanking.name else ramp.ranking.name,
         scores=ramp.ranks,
         keep=ramp.keep,
-        latency=cpu_latency.cpu_latency([plan.model, result.model], plan.feed.batch[0]),
+        latency=cpu_latency.cpu_latency([plan.model, result.model], inputs),
         params_before=plan.model.count_params(),
         data=data,
     )
     page.write(folder, result, course)
-
-
-def _train(plan: Plan, run: Run, state: RunState, checkpoints: Checkpoints) -> Result:
-    copy, batch, validation = plan.copying.model, plan.feed.batch, plan.feed.validation
-    gates = [each.variable for each in plan.analysis.graph.weights if each.role == "gate"]
-    if state.cut is None:
-        loop = Loop(copy, batch, plan.ramp, plan.teacher)
-        checkpoints.track(loop.variables())
-        if validation is not None and not state.step:
-            # New gates change the outputs, so then the given model is measured on another copy.
-            plain = model_copies.plain_loop(plan.given, batch) if gates else loop
-            state.metrics_before = plain.evaluate(validation)
-        run.train(loop, until=plan.steps_before_cut)
-    else:
-        # The cut is repeated for its layers, some of whose configs take over a gate's scale.
-        for gate, logits in zip(gates, state.cut["logits"], strict=True):
-            gate.assign(np.float32(logits))
-
-    result, surgery = cut(plan.analysis, plan.ramp.keep, plan.limits, inputs=batch[0])
-    optimizer_state.carry_optimizer(copy, surgery)
-    loop = Loop(result.model, batch, teacher=plan.teacher)
-    checkpoints.track(loop.variables())
-    if state.cut is None:
-        state.cut = {"shift": result.output_shift, "logits": [g.numpy().tolist() for g in gates]}
-        checkpoints.save()
-    run.train(loop, until=plan.steps)
-
-    batch_norm_refresh.refresh(
-        loop, run.batches, min(_STATISTICS_BATCHES, plan.feed.training.steps_per_epoch)
-    )
-    loop.average_replicas()
-    metrics_after = {} if validation is None else loop.evaluate(validation)
-    # The run's schedule has decayed to zero, and would make any further training do nothing.
-    finals = {id(middle): final for middle, final in surgery.twins}
-    twins = [
-        (old, finals[id(middle)]) for old, middle in plan.copying.twins if id(middle) in finals
-    ]
-    optimizer_state.compile_afresh(result.model, plan.model, twins)
-    return dataclasses.replace(
-        result,
-        output_shift=state.cut["shift"],
-        metrics_before=state.metrics_before,
-        metrics_after=metrics_after,
-        history=state.history,
-    )
