@@ -54,12 +54,12 @@ def keep_weights_outside_flatbuffer(converter: Any) -> None:
     converter._experimental_use_buffer_offset = True
 
 
-def untracked(thing: object) -> Any:
+def untracked(thing: Any) -> Any:
     """Returns the list, dict or tuple inside a wrapper of TensorFlow's, and otherwise None."""
     if type(thing) is data_structures.ListWrapper:
         return list(thing)
     is_proxy = type(thing) in (data_structures._DictWrapper, data_structures._TupleWrapper)
-    return thing.__wrapped__ if is_proxy else None  # type: ignore[attr-defined]
+    return thing.__wrapped__ if is_proxy else None
 
 
 def tracked(container: object) -> Any:

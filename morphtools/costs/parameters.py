@@ -5,6 +5,7 @@ import math
 from morphtools.channels.channel_map import full_size
 from morphtools.costs.bilinear import Charge, summed
 from morphtools.costs.network import Network
+from morphtools.costs.products import Width
 from morphtools.graph.flat import all_nodes, weight_source
 from morphtools.options import Options
 
@@ -35,7 +36,8 @@ def _all_entries(network: Network, options: Options) -> list[Charge]:
             axes[len(weight.shape) - 2] = channels.grouped[weight][0]
         free = [axis for axis in axes.values() if not axis.groups <= channels.frozen.keys()]
         # No rule leaves a weight more than two axes that shrink, but for a per-position scale.
-        x, y, *_ = widths = [*free[::-1][:2], 1, 1]
+        widths: list[Width] = [*free[::-1][:2], 1, 1]
+        x, y = widths[:2]
         rest = math.prod(weight.shape) / math.prod(map(full_size, widths))
         charges.append(Charge(readers[weight], x, y, ((rest, 0, 0, 0),)))
     return charges

@@ -55,9 +55,11 @@ def _update_input_shapes(twin: Layer, edit: Edit) -> None:
         own["_batch_input_shape"] = resized(own["_batch_input_shape"], changes[0])
     for index, spec in enumerate(tf.nest.flatten(own.get("_input_spec"))):
         if spec is not None and index < len(changes):
-            old, new = changes[index]
+            before, after = changes[index]
             spec.axes = {
-                axis: new[axis] if -len(old) <= axis < len(old) and size == old[axis] else size
+                axis: after[axis]
+                if -len(before) <= axis < len(before) and size == before[axis]
+                else size
                 for axis, size in spec.axes.items()
             }
             spec.shape = spec.shape and resized(spec.shape, changes[index])
@@ -128,7 +130,7 @@ def _group_norm(layer: Layer, twin: Layer, edit: Edit) -> dict[str, Any]:
     changes: list[Change] = [*edit.weights.values()]
     changes += [((old[layer.axis],), (new[layer.axis],)) for old, new in edit.inputs[:1]]
     ((old,), (new,)), *_ = changes or [((1,), (1,))]
-    return {"groups": layer.groups * new // old}  # type: ignore[operator]
+    return {"groups": layer.groups * new // old}
 
 
 def _cell(layer: Layer, twin: Layer, edit: Edit) -> dict[str, Any]:
