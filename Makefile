@@ -10,7 +10,7 @@ CORE_TESTS := tests/tpu_util_test.py tests/regularizer/regularizer_test.py tests
 # Without bytecode, each of the many processes that tests start would compile TensorFlow anew.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-hub with-torch bench-time bench-one-shot test-quick test-tpu-tensorflow test-installs bench bench-accuracy bench-tpu calibrate sweep lint clean
+.PHONY: demo docs test test-hub with-torch bench-time bench-one-shot test-quick test-tpu-tensorflow test-installs bench bench-accuracy bench-tpu calibrate sweep lint clean
 
 demo: $(VENV)/.demo
 	$(BIN)/morphtools demo --out "$(OUT)" --overwrite
@@ -62,6 +62,9 @@ calibrate: $(VENV)/.compile
 sweep: $(VENV)/.dev $(VENV)-hub/.hub
 	TF_CPP_MIN_LOG_LEVEL=3 $(VENV)-hub/bin/python -m benchmarks.hub_families
 	TF_CPP_MIN_LOG_LEVEL=3 $(BIN)/python -m benchmarks.applications
+
+docs: $(VENV)/.dev
+	$(BIN)/mkdocs build --strict
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

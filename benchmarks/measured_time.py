@@ -3,8 +3,8 @@
     python -m benchmarks.measured_time DATA_FOLDER [JOB ...]
 
 A job is NET:speed or NET:accuracy, where NET is a pretrained task or any of `keras.applications`.
-Each step runs in a new process, and adds a line to the results, so a stopped run goes on. The models
-are timed here, as the files that the manual's recipe makes, with no code of morphtools.
+Each step runs in a new process, and adds a line to the results, so a stopped run goes on. The
+models are timed here, as the files that the manual's recipe makes, with no code of morphtools.
 """
 
 import argparse

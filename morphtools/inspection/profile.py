@@ -214,7 +214,9 @@ def profile(
                 seconds=seconds.get(name, 0.0) if seconds else None,
             )
         )
-    summed = {key: sum(getattr(row, key) or 0 for row in rows) for key in _TOTALS if key != "flops"}
+    summed: dict[str, Any] = {
+        key: sum(getattr(row, key) or 0 for row in rows) for key in _TOTALS if key != "flops"
+    }
     widths = _by_bits(products)
     return Profile(
         name=graph.name,

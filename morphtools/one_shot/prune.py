@@ -87,11 +87,6 @@ def prune(
         RebuildError: The model cannot be rebuilt. The error holds the `structure` that was chosen.
         MorphtoolsError: The model has no channel that could be pruned, or the data does not fit
             it. The message says why.
-
-    Example:
-        >>> result = mt.prune(model, 0.5, data=x)
-        >>> result.cost_after <= 0.5 * result.cost_before
-        True
     """
     if structure is not None and (budget is not None or round_to != 1 or min_width != 1):
         raise MorphtoolsError(
