@@ -31,7 +31,9 @@ def parser() -> argparse.ArgumentParser:
     commands = top.add_subparsers(required=True, metavar="COMMAND", dest="command")
 
     def command(name: str, about: str, under: Any = commands) -> Any:
-        return under.add_parser(name, help=about, description=about).add_argument
+        # Once absl's logging is imported, every parser starts with its --log_dir.
+        own = under.add_parser(name, help=about, description=about, conflict_handler="resolve")
+        return own.add_argument
 
     demo = command(
         "demo",

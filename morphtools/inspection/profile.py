@@ -225,8 +225,7 @@ def profile(
         macs_by_bits=widths,
         hardware=hardware,
         batch_size=batch_size,
-        **timing,
-        **summed | {"macs": sum(widths.values())},
+        **summed | timing | {"macs": sum(widths.values())},
     )
 
 
