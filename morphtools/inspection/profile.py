@@ -214,10 +214,9 @@ def profile(
                 seconds=seconds.get(name, 0.0) if seconds else None,
             )
         )
-    summed: dict[str, Any] = {
-        key: sum(getattr(row, key) or 0 for row in rows) for key in _TOTALS if key != "flops"
-    }
+    summed = {key: sum(getattr(row, key) or 0 for row in rows) for key in _TOTALS if key != "flops"}
     widths = _by_bits(products)
+    totals: dict[str, Any] = {**summed, **timing, "macs": sum(widths.values())}
     return Profile(
         name=graph.name,
         layers=tuple(rows),
@@ -225,7 +224,7 @@ def profile(
         macs_by_bits=widths,
         hardware=hardware,
         batch_size=batch_size,
-        **summed | timing | {"macs": sum(widths.values())},
+        **totals,
     )
 
 
