@@ -16,6 +16,8 @@ from morphtools.frontend.keras_adapter import KerasGraph
 from morphtools.keras_compat import libraries
 
 _TINY = 1e-12
+# Logits are scaled down until the best class leads by no more than this.
+_WIDEST_MARGIN = 2.0
 
 
 class Output(NamedTuple):
@@ -98,11 +100,12 @@ def random_gradient(output: Output, seed: tf.Tensor) -> tf.Tensor:
     values = tf.cast(output.tensor, tf.float32)
     signs = tf.sign(tf.random.stateless_uniform(tf.shape(values), seed, -1, 1))
     if output.link == "Softmax":
-        chances = tf.nn.softmax(values)
+        chances = tf.nn.softmax(values / (heat := _temperature(values, output.link)))
         scaled = tf.sqrt(chances) * signs
-        gradient = scaled - chances * tf.reduce_sum(scaled, -1, keepdims=True)
+        gradient = (scaled - chances * tf.reduce_sum(scaled, -1, keepdims=True)) / heat
     elif output.link == "Sigmoid":
-        gradient = signs * tf.sqrt(tf.sigmoid(values) * tf.sigmoid(-values))
+        chances = tf.sigmoid(values / (heat := _temperature(values, output.link)))
+        gradient = signs * tf.sqrt(chances * (1 - chances)) / heat
     else:
         gradient = signs * tf.math.rsqrt(_energy(values, output.weights))
     return tf.cast(gradient * output.weights, output.tensor.dtype)
@@ -114,12 +117,24 @@ def distance(before: Output, after: tf.Tensor) -> float:
     if not before.link:
         losses = tf.square(new - old) / (2 * _energy(old, before.weights))
         return float(tf.reduce_sum(losses * before.weights))
-    weights = before.weights
+    weights, heat = before.weights, _temperature(old, before.link)
+    old, new = old / heat, new / heat
     if before.link == "Sigmoid":
         old, new = (tf.stack([each, tf.zeros_like(each)], -1) for each in (old, new))
         weights = weights[..., None]
     old, new = tf.nn.log_softmax(old), tf.nn.log_softmax(new)
     return float(tf.reduce_sum(tf.exp(old) * (old - new) * weights))
+
+
+def _temperature(logits: tf.Tensor, link: str) -> tf.Tensor:
+    """Softens sure answers. The loss would otherwise rest on the few examples that are in doubt."""
+    if link == "Sigmoid":
+        return tf.maximum(tf.abs(logits) / _WIDEST_MARGIN, 1)
+    best = tf.reduce_max(logits, -1, keepdims=True)
+    others = tf.where(logits < best, logits, tf.reduce_min(logits, -1, keepdims=True))
+    return tf.clip_by_value(
+        (best - tf.reduce_max(others, -1, keepdims=True)) / _WIDEST_MARGIN, 1, 50
+    )
 
 
 def _energy(values: tf.Tensor, weights: tf.Tensor) -> tf.Tensor:
