@@ -6,8 +6,8 @@ import scipy.linalg
 from morphtools.calibration.moments import Moments
 
 # Penalties to try, in units of the inputs' mean variance.
-_PENALTIES = (1e-4, 1e-3, 1e-2, 1e-1, 1.0, 10.0)
-_FIRST_TRIED, _MOST_HELD_OUT_ROWS = 2, 8192
+_PENALTIES = (1e-3, 1e-2, 1e-1, 1.0, 10.0)
+_FIRST_TRIED, _MOST_HELD_OUT_ROWS = 1, 8192
 
 
 class Regression:
@@ -46,7 +46,7 @@ class Regression:
             self._tune()
         elif self._penalty is not None:
             # The penalty is a prior, so more rows outweigh it.
-            self.slope, self.intercept = self._solution(self._penalty / count)
+            self.slope, self.intercept = self._solution(max(self._penalty / count, _PENALTIES[0]))
         del self._second
 
     def _tune(self) -> None:
@@ -79,9 +79,11 @@ class Regression:
 
 def ridge(xx: np.ndarray, xy: np.ndarray, penalty: float) -> np.ndarray:
     """Solves normal equations under a penalty in units of the mean variance, or returns zeros."""
-    if xx.size and (variance := np.trace(xx) / len(xx)) > 0:
+    variance = np.trace(xx) / max(len(xx), 1)
+    # Rounding can leave the matrix short of positive definite, which a larger penalty mends.
+    for tried in (penalty, 10 * penalty, 100 * penalty) if variance > 0 else ():
         damped = xx.astype(np.float32)
-        damped[np.diag_indices_from(xx)] += penalty * variance
+        damped[np.diag_indices_from(xx)] += tried * variance
         # The transpose is the same matrix, in the order in which LAPACK needs no copy.
         factor, failed = scipy.linalg.lapack.spotrf(damped.T, clean=0, overwrite_a=1)
         if not failed:
