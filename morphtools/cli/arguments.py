@@ -31,7 +31,9 @@ def parser() -> argparse.ArgumentParser:
     commands = top.add_subparsers(required=True, metavar="COMMAND", dest="command")
 
     def command(name: str, about: str, under: Any = commands) -> Any:
-        return under.add_parser(name, help=about, description=about).add_argument
+        # Once absl's logging is imported it has a --log_dir too, and ours takes its place.
+        texts = {"help": about, "description": about}
+        return under.add_parser(name, conflict_handler="resolve", **texts).add_argument
 
     demo = command(
         "demo",
