@@ -10,7 +10,7 @@ CORE_TESTS := tests/tpu_util_test.py tests/regularizer/regularizer_test.py tests
 # Without bytecode, each of the many processes that tests start would compile TensorFlow anew.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-hub bench-one-shot test-quick test-tpu-tensorflow test-installs bench bench-accuracy bench-tpu calibrate sweep lint clean
+.PHONY: demo docs test test-hub with-torch bench-time bench-one-shot test-quick test-tpu-tensorflow test-installs bench bench-accuracy bench-tpu calibrate sweep lint clean
 
 demo: $(VENV)/.demo
 	$(BIN)/morphtools demo --out "$(OUT)" --overwrite
@@ -20,6 +20,9 @@ test: $(VENV)/.compile test-hub
 
 test-hub: $(VENV)-hub/.hub
 	$(VENV)-hub/bin/pytest --numprocesses 2 tests/hub
+
+# Where pip finds no CPU build of this release, it takes one with CUDA, of several GB.
+with-torch: $(VENV)/.torch
 
 test-quick: $(VENV)/.compile
 	$(BIN)/pytest --numprocesses 2 --dist loadscope --quick
@@ -46,6 +49,9 @@ bench-one-shot: $(VENV)/.bench $(VENV)-hub/.hub
 	$(BIN)/python -m benchmarks.one_shot.rival "$(DATA)"
 	$(BIN)/python -m benchmarks.one_shot.plot
 
+bench-time: $(VENV)-hub/.hub
+	TF_CPP_MIN_LOG_LEVEL=3 $(VENV)-hub/bin/python -m benchmarks.measured_time "$(DATA)"
+
 bench-tpu: $(VENV)/.compile
 	TF_CPP_MIN_LOG_LEVEL=3 $(BIN)/python -m benchmarks.tpu_resnet
 
@@ -56,6 +62,9 @@ calibrate: $(VENV)/.compile
 sweep: $(VENV)/.dev $(VENV)-hub/.hub
 	TF_CPP_MIN_LOG_LEVEL=3 $(VENV)-hub/bin/python -m benchmarks.hub_families
 	TF_CPP_MIN_LOG_LEVEL=3 $(BIN)/python -m benchmarks.applications
+
+docs: $(VENV)/.dev
+	$(BIN)/mkdocs build --strict
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
@@ -69,7 +78,7 @@ $(BIN)/pip:
 	$(PYTHON) -m venv $(VENV)
 
 # One stamp file for each extra, so that pip runs again only when the requirements change.
-$(VENV)/.bench $(VENV)/.demo $(VENV)/.dev: $(VENV)/.%: pyproject.toml | $(BIN)/pip
+$(VENV)/.bench $(VENV)/.demo $(VENV)/.dev $(VENV)/.torch: $(VENV)/.%: pyproject.toml | $(BIN)/pip
 	$(BIN)/pip install --quiet --no-compile --disable-pip-version-check --editable ".[$*]"
 	touch $@
 

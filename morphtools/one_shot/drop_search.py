@@ -4,7 +4,7 @@ import dataclasses
 import warnings
 
 from morphtools._util.progress_bar import ProgressBar
-from morphtools.errors import MorphtoolsError
+from morphtools.errors import BudgetError, MorphtoolsError
 from morphtools.one_shot.validation import Validation, direction
 from morphtools.pruning.pruner import Pruner
 from morphtools.pruning.result import Point, Result
@@ -60,7 +60,12 @@ class DropSearch:
         return dataclasses.replace(best[0], metric=self._metric, curve=curve), best[1]
 
     def _try(self, share: float) -> tuple[Result, Surgery]:
-        result, surgery = self._pruner.cut(dataclasses.replace(self._target, budget=share))
+        try:
+            result, surgery = self._pruner.cut(dataclasses.replace(self._target, budget=share))
+        except BudgetError as error:
+            # The lowest time is known only once the narrowest model has been timed.
+            share = min(1.0, error.lowest / self._pruner.analysis.full_cost * (1 + _ROUNDING))
+            result, surgery = self._pruner.cut(dataclasses.replace(self._target, budget=share))
         metrics = self._validation.evaluate(result.model)
         share = result.cost_after / result.cost_before
         self._curve[share] = Point(share, result.cost_after, metrics)

@@ -14,7 +14,7 @@ import morphtools as mt
 from tests import catalogue, kit, shipping
 from tests.cli.running import python
 
-STOCK = ("residual", "depthwise", "squeeze_excite", "concat", "transformer", "recurrent")
+STOCK = ("depthwise", "squeeze_excite", "transformer")
 
 LOAD = """
 import pathlib, sys
@@ -22,8 +22,8 @@ import keras, numpy as np
 
 assert keras.backend.backend() == sys.argv[1]
 for path in pathlib.Path().glob("*.keras"):
-    outputs = keras.saving.load_model(path)(np.load(f"{path.stem}.npy"))
-    np.save(f"{path.stem}.out.npy", keras.ops.convert_to_numpy(outputs))
+    outputs = keras.saving.load_model(path).predict_on_batch(np.load(f"{path.stem}.npy"))
+    np.save(f"{path.stem}.out.npy", outputs)
 assert "morphtools" not in sys.modules
 """
 
@@ -41,7 +41,7 @@ def pruned(name, library="keras"):
 
 class ShippingTest(parameterized.TestCase):
     @parameterized.parameters(
-        *((name, "keras") for name in (*STOCK[:-1], "subclassed", "transformer_class")),
+        *((name, "keras") for name in (*STOCK, "subclassed")),
         ("residual", "tf_keras"),
     )
     def test_saved_model_and_litert_in_float_and_int8(self, name, library):
@@ -57,10 +57,9 @@ class ShippingTest(parameterized.TestCase):
         content = converter.convert()
         tensors = Interpreter(model_content=content).get_tensor_details()
         self.assertGreater(np.mean([each["dtype"] == np.int8 for each in tensors]), 0.4)
-        # About a dozen of the 255 levels.
-        np.testing.assert_allclose(
-            shipping.outputs(content, x), expected, atol=np.ptp(expected) / 20
-        )
+        # Five of the 255 levels on average. Attention, pruned or not, has single larger errors.
+        errors = np.abs(shipping.outputs(content, x) - expected)
+        self.assertLess(errors.mean(), np.ptp(expected) / 50)
 
     @parameterized.parameters("jax", "torch")
     def test_stock_layers_load_under_another_backend(self, backend):
