@@ -209,7 +209,7 @@ class ResumeTest(parameterized.TestCase, tf.test.TestCase):
             shrink(folder)
         self.assertEqual({path: path.read_bytes() for path in folder.iterdir()}, theirs)
 
-    @parameterized.parameters("run_v1", "run_v2")
+    @parameterized.parameters("run_v1", "run_v2", "run_v3")
     def test_stored_sample(self, name):
         folder = self.create_tempdir().full_path
         for path in (SAMPLES / name).iterdir():
