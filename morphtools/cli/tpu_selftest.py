@@ -114,20 +114,27 @@ class _Trial:
 
     def resume(self) -> str:
         run = functools.partial(self._run, self._strategy.scope, self._folder)
+        epochs: list[int] = []
+
+        def spoil(epoch: int, logs: Any) -> None:
+            if epoch == 1:
+                weight = spoiler.model.weights[-1]
+                weight.assign(np.full(weight.shape, np.nan, np.float32))
+
+        spoiler = keras.callbacks.LambdaCallback(on_epoch_begin=spoil)
+        note = keras.callbacks.LambdaCallback(on_epoch_begin=lambda at, logs: epochs.append(at))
         try:
             try:
-                run(good_steps=_STEPS + 2)
+                run([spoiler])
             except MorphtoolsError as error:
                 stop = str(error)
             else:
-                raise MorphtoolsError("A run with NaN among its labels did not stop.")
-            # Other validation labels tell the epochs that are run now from those that were saved.
-            resumed = run(validation_shift=10.0)
+                raise MorphtoolsError("A run with NaN among its weights did not stop.")
+            resumed = run([note])
         finally:
             with contextlib.suppress(tf.errors.OpError):
                 tf.io.gfile.rmtree(self._folder)
-        found, saved = (each.history[0]["val_loss"] for each in (resumed, self._unbroken))
-        if not np.isclose(found, saved, rtol=_OTHER_DEVICES):
+        if 0 in epochs:
             raise MorphtoolsError(f"The run started anew. Its first part had ended with: {stop}")
         return self._difference(resumed, "the unbroken run's", _SAME_DEVICES)
 
@@ -149,26 +156,22 @@ class _Trial:
         self,
         scope: Callable[[], Any],
         checkpoint_dir: str | None = None,
-        good_steps: int | None = None,
-        validation_shift: float = 0.0,
+        callbacks: list[Any] | None = None,
     ) -> Result:
-        """Shrinks a new model. After `good_steps` its labels are NaN, which stops the run."""
-        images, labels = self._batch
-        once = tf.data.Dataset.from_tensors
-        train = once((images, labels)).repeat(good_steps)
-        if good_steps is not None:
-            train = train.concatenate(once((images, labels * np.nan)).repeat())
+        """Shrinks a new model."""
+        once = tf.data.Dataset.from_tensors(self._batch)
         with scope():
             model = _model()
         return morphtools.shrink(
             model,
-            train,
+            once.repeat(),
             0.5,
             _EPOCHS,
-            once((images, labels + validation_shift)),
+            once,
             distill=False,
             optimizer=keras.optimizers.SGD(0.1),
             steps_per_epoch=_STEPS,
+            callbacks=callbacks,
             checkpoint_dir=checkpoint_dir,
             verbose=False,
         )
