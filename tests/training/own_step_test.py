@@ -110,10 +110,11 @@ class OwnStepTest(parameterized.TestCase, tf.test.TestCase):
         self.assertGreater(accuracy(result.model), 0.9)
         self.assertNoCommonElements(vars(result.model), ["call", "compute_loss", "set_weights"])
 
-    def test_own_tape_with_no_labels(self):
+    def test_own_tape_with_no_labels_on_two_replicas(self):
         keras.utils.set_random_seed(0)
-        model = Vae()
-        model.compile(keras.optimizers.Adam(0.02))
+        with devices.mirrored_strategy().scope():
+            model = Vae()
+            model.compile(keras.optimizers.Adam(0.02))
         result = shrink(model, X, 0.6, 6)
         self.assertLessEqual(
             kit.count_flops(result.model, (8,)), 0.6 * kit.count_flops(model, (8,))
