@@ -19,7 +19,7 @@ from morphtools.frontend.keras_adapter import KerasGraph
 from morphtools.graph.runner import Runner
 
 # A product with more rows than this is measured on a sample of them.
-_ROWS_FOR_EACH_INPUT, _FEWEST_ROWS, _MOST_ROWS = 20, 20_000, 50_000
+_ROWS_FOR_EACH_INPUT, _FEWEST_ROWS, _MOST_ROWS = 50, 40_000, 80_000
 
 
 @dataclasses.dataclass
@@ -142,7 +142,7 @@ class Measurement:
             if (reader := self.readers.get(id(use.variable))) is not None:
                 data = np.asarray(found["data"][index], np.float32)
                 # A ranking needs fewer rows than a refit.
-                rows = rows[:: 2 if len(rows) < len(active) else 1]
+                rows = rows[:: 4 if len(rows) < len(active) else 1]
                 reader.inputs.add(use.inputs(data, gradient.shape, rows))
                 sampled = use.grouped(np.nan_to_num(flat[rows], posinf=0, neginf=0))
                 reader.gradients.add(sampled if reader.basis is None else sampled @ reader.basis)

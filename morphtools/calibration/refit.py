@@ -27,7 +27,7 @@ from morphtools.surgery.surgery import Surgery
 from morphtools.surgery.weight_slices import take
 
 # The examples are taken in parts, whose values between two stages fit in this.
-_STATE_BYTES = 2**30
+_STATE_BYTES = 3 * 2**29
 
 
 @dataclasses.dataclass(eq=False)
@@ -159,13 +159,14 @@ class Refit:
         def start(model: stages.Stages, batch: Batch) -> stages.State:
             return model.start(keras.tree.flatten(examples.tensors(batch)))
 
-        state, largest = start(self._old, batches[0]), 1
+        pair, largest = [start(model, batches[0]) for model in (self._old, self._new)], 1
         for stage in self._sites:
-            largest = max(largest, sum(map(_bytes, state.values())))
-            self._old.run(stage, state, looks=True, advances=True)
+            largest = max(largest, sum(_bytes(each) for state in pair for each in state.values()))
+            self._old.run(stage, pair[0], looks=True, advances=True)
+            self._new.run(stage, pair[1], looks=False, advances=True)
         held_out = sum(batch.is_held_out for batch in batches)
         # The penalties are chosen in the first part, which needs examples of both kinds.
-        size = max(_STATE_BYTES // (2 * largest), 3 * held_out)
+        size = max(_STATE_BYTES // largest, 3 * held_out)
         for part in np.array_split(range(len(batches)), -(-len(batches) // size)):
             states = {i: [start(m, batches[i]) for m in (self._old, self._new)] for i in part}
             for stage, sites in self._sites.items():
