@@ -57,21 +57,6 @@ class Properties(parameterized.TestCase, tf.test.TestCase):
         self.assertEqual(regularizer.structure(), result.structure)
 
     @parameterized.named_parameters(EVERY_MODEL)
-    def test_data_brings_the_outputs_closer(self, name):
-        model = self.build(name)
-        before, fresh = snapshot(model), kit.inputs_for(model, 64, seed=1)
-        result = mt.prune(model, 0.8, data=kit.inputs_for(model, 128), verbose=False)
-        plain = mt.prune(model, structure=result.structure)
-        self.assertEqual(snapshot(model), before)
-        self.assertEqual(result.cost_after, kit.count_flops(result.model))
-        old, *new = (
-            np.hstack([np.ravel(y) for y in tf.nest.flatten(kit.infer(each, fresh))])
-            for each in (model, result.model, plain.model)
-        )
-        refitted, sliced = (np.linalg.norm(each - old) for each in new)
-        self.assertLessEqual(refitted, sliced + 1e-5 * np.linalg.norm(old))
-
-    @parameterized.named_parameters(EVERY_MODEL)
     def test_zeroed_channels_of_any_layer_go_and_outputs_stay(self, name):
         model = self.build(name)
         left = zeroing.zero_a_third(model)

@@ -28,7 +28,7 @@ class Runner:
         fed = list(self.inputs if feeds is None else feeds)
         # Without a signature, each call would first fail to match one, and print its tensors.
         specs = tuple(tf.TensorSpec(each.shape, each.dtype) for each in fed)
-        return self._wrapped.prune(fed, fetches, input_signature=(specs, {}))
+        return _with_xla_fallback(self._wrapped.prune(fed, fetches, input_signature=(specs, {})))
 
     def repeat(self, node: Node, replaced: Mapping[Value, tf.Tensor]) -> tf.Tensor:
         """Adds the op of a node once more, with some other inputs, and returns its first output."""
@@ -36,3 +36,23 @@ class Runner:
         inputs = [replaced.get(value, tensor) for value, tensor in pairs]
         attributes = dict(node.op.node_def.attr)
         return self.graph.create_op(node.op.type, inputs, attrs=attributes).outputs[0]
+
+
+def _with_xla_fallback(plain: Callable[..., Any]) -> Callable[..., Any]:
+    """XLA has kernels that a CPU otherwise lacks, such as those for channels first."""
+    function = plain
+
+    def call(*arguments: tf.Tensor) -> Any:
+        nonlocal function
+        try:
+            return function(*arguments)
+        except (tf.errors.InvalidArgumentError, tf.errors.UnimplementedError) as error:
+            compiled = tf.function(plain, jit_compile=True, autograph=False)
+            try:
+                found = compiled(*arguments)
+            except tf.errors.OpError:
+                raise error from None
+            function = compiled
+            return found
+
+    return call
