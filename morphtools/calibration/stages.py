@@ -88,7 +88,9 @@ class Stages:
         while pending:
             each = pending.pop()
             op = each if isinstance(each, tf.Operation) else each.op
-            if each is not op and _CONSTANT < self._level_of[op] < stage:
+            # A function cannot be fed two outputs of one op, so such an op is run again.
+            can_be_fed = each is not op and sum(bool(t.consumers()) for t in op.outputs) < 2
+            if can_be_fed and _CONSTANT < self._level_of[op] < stage:
                 found[id(each)] = each
             elif op not in seen and self._level_of[op] > _CONSTANT:
                 seen.add(op)
