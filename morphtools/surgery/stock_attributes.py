@@ -141,7 +141,8 @@ def _cell(layer: Layer, twin: Layer, edit: Edit) -> dict[str, Any]:
 
 def _recurrent(layer: Layer, twin: Layer, edit: Edit) -> dict[str, Any]:
     sizes = twin.cell.state_size
-    for spec, size in zip(vars(twin).get("state_spec") or (), tf.nest.flatten(sizes), strict=False):
+    specs = tf.nest.flatten(vars(twin).get("state_spec") or [])
+    for spec, size in zip(specs, tf.nest.flatten(sizes), strict=False):
         spec.shape = (*spec.shape[:-1], size)
     return {"state_size": [sizes] if isinstance(sizes, int) else list(sizes)}
 
