@@ -40,7 +40,7 @@ class ExplainTest(parameterized.TestCase, tf.test.TestCase):
         self.assertIn("4 of the 4 channels of 'e' are held by the Softmax op", str(answer))
 
     def test_frozen_only_under_one_score(self):
-        self.assertIn("without a batch-norm gamma", str(mt.explain(net(), "bare")))
+        self.assertIn("without a batch-norm gamma", str(mt.explain(net(), "bare", score="gamma")))
         self.assertFalse(mt.explain(net(), "bare", score="group_lasso").holds)
 
     def test_free_layer_lists_its_partners(self):

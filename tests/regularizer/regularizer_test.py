@@ -220,7 +220,7 @@ class RefusalTest(parameterized.TestCase):
     )
     def test_says_why_there_is_nothing_to_regularize(self, build, message):
         with self.assertRaisesRegex(mt.MorphtoolsError, message):
-            mt.Regularizer(build())
+            mt.Regularizer(build(), "gamma")
 
     @parameterized.parameters(
         ({"score": "gama"}, "Did you mean 'gamma'"),

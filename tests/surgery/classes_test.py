@@ -153,7 +153,8 @@ class SavingTest(parameterized.TestCase, tf.test.TestCase):
         smaller.save(self.path)
         self.assertAllClose(mt.load(self.path)(X), smaller(X))
         smaller.export(str(self.folder / "export"), verbose=False)
-        self.assertAllClose(tf.saved_model.load(str(self.folder / "export")).serve(X), smaller(X))
+        exported = tf.saved_model.load(str(self.folder / "export"))
+        self.assertAllClose(exported.serve(X), smaller(X))
 
     def test_the_stock_loader_fails_and_names_the_way_out(self):
         with self.assertRaisesRegex((TypeError, ValueError), "open_with_morphtools_load"):
