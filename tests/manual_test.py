@@ -8,7 +8,6 @@ import shlex
 import subprocess
 from unittest import mock
 
-import numpy as np
 from absl.testing import absltest, parameterized
 
 from morphtools.channels import rules
@@ -26,8 +25,7 @@ def readers_own_files():
     """Saves the model that the README's reader brings along, and returns their data."""
     model = catalogue.build("chain")
     model.save("model.keras")
-    x, y = kit.inputs_for(model, 16), np.arange(16) % 5
-    return {"x_train": x, "y_train": y, "x_val": x, "y_val": y}
+    return {"examples": kit.inputs_for(model, 16)}
 
 
 class ManualTest(parameterized.TestCase):
