@@ -65,7 +65,9 @@ def scalars(folder):
 class ReportTest(parameterized.TestCase, tf.test.TestCase):
     def test_shrink(self):
         folder, model = pathlib.Path(self.create_tempdir()), build()
-        result = mt.shrink(model, (X, Y), 0.5, 3, (X, Y), batch_size=8, log_dir=folder)
+        result = mt.shrink(
+            model, (X, Y), 0.5, 3, (X, Y), score="gamma", batch_size=8, log_dir=folder
+        )
         shown = Page((folder / "report.html").read_text("utf-8"))
         self.assertNoCommonElements(
             shown.tags | shown.attributes, {"script", "link", "src", "href"}
@@ -127,7 +129,7 @@ class ReportTest(parameterized.TestCase, tf.test.TestCase):
             row = Page(shown._repr_html_()).row(NAME)
             self.assertEqual(row, ["16", str(result.model.get_layer(NAME).units)])
         self.assertIn("64", Page(mt.profile(model)._repr_html_()).row(NAME))
-        checked = Page(mt.check(model, "prunable")._repr_html_())
+        checked = Page(mt.check(model, "prunable", score="gamma")._repr_html_())
         self.assertIn("bare", [cell for row in checked.rows for cell in row])
 
 
