@@ -148,7 +148,7 @@ def _assemble(model: Model, specs: Nest, recording: Recording) -> KerasGraph:
     every = [_call(each, flattener) for each in (*recording.calls, *recording.nested)]
     calls = [call for call in every if not libraries.is_layer_graph(call.layer)]
     nested = [call for call in every if libraries.is_layer_graph(call.layer)]
-    facts = LayerFacts(calls, flattener.nodes, flattener.weights)
+    facts = LayerFacts(calls, flattener.nodes, flattener.weights, model)
     uses = facts.sized_calls
     for call in nested:
         uses[id(call.layer)].append(call.inputs)

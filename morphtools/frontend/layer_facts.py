@@ -33,8 +33,14 @@ class LayerFacts:
     """
 
     def __init__(
-        self, calls: Sequence[Call], nodes: Sequence[Node], weights: Mapping[int, Weight]
+        self,
+        calls: Sequence[Call],
+        nodes: Sequence[Node],
+        weights: Mapping[int, Weight],
+        model: Any,
     ) -> None:
+        # A whole model that was loaded without its class is never cut, so its ops alone count.
+        self._revived = model if libraries.is_model(model) and libraries.is_revived(model) else None
         self.pins: list[Pin] = []
         self.named_axes: dict[str, tuple[Weight, int]] = {}
         self.balanced: list[list[tuple[Weight, int]]] = []
@@ -52,7 +58,7 @@ class LayerFacts:
         layer = call.layer
         weights = weight_roles.label(layer, self._weights)
         held = f"held by {call.name!r} ({type(call.parent if call.is_part else layer).__name__})"
-        if (obstacle := layer_kinds.obstacle(layer)) is not None:
+        if layer is not self._revived and (obstacle := layer_kinds.obstacle(layer)) is not None:
             self.held_layers.setdefault(call.name, f"{held}, {obstacle}")
             self.pins.append(Pin(f"{held}, {obstacle}", call.inputs + call.outputs, weights))
             return

@@ -150,7 +150,7 @@ class PrunableTest(Case):
             x = layers.LayerNormalization()(conv(conv(x, 8, "free"), 4, "normalized"))
             return head(layers.Conv2D(6, 1, name="bare")(x))
 
-        report = mt.check(net(), "prunable")
+        report = mt.check(net(), "prunable", score="gamma")
         causes = {each.layer: f"{each.cause} {each.remedy}" for each in report.problems}
         self.assertTrue(report.ok)
         self.assertCountEqual(causes, ["normalized", "bare"])
@@ -160,7 +160,8 @@ class PrunableTest(Case):
 
     def test_no_gamma_at_all_fails_under_that_score_only(self):
         model = keras.Sequential([keras.Input((3,)), layers.Dense(4), layers.Dense(2)])
-        self.assertIn("no batch-norm gamma", errors(mt.check(model, "prunable"))[""])
+        self.assertIn("no batch-norm gamma", errors(mt.check(model, "prunable", score="gamma"))[""])
+        self.assertTrue(mt.check(model, "prunable").ok)
         report = mt.check(self.through(model, "export"), "prunable", score="group_lasso")
         self.assertEqual((report.ok, "cannot be rebuilt" in str(report)), (True, True))
 
