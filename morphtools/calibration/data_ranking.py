@@ -21,7 +21,8 @@ MOST_INPUTS = 6144
 _TRIAL_LOSS, _TRIAL_SHARES = 0.02, (0.2, 0.7)
 # All trials together take at most this many passes over the examples.
 _TRIAL_PASSES = 2
-# How far a trial may correct the estimates. It is made on few examples.
+# Bounds on a trial's ratio to the estimate. It rests on few examples and one depth of cut, so
+# only its square root is applied.
 _FACTORS = 0.3, 1000
 
 
@@ -105,7 +106,7 @@ class Readers:
             step(len(keys) / len(self.channels))
         is_known = factors > 0
         usual = np.median(factors[is_known]) if is_known.any() else 1
-        return harms * np.where(is_known, np.clip(factors, *_FACTORS), usual) / 2
+        return harms * np.sqrt(np.where(is_known, np.clip(factors, *_FACTORS), usual)) / 2
 
     def _harms_by_weights(self, measured: Mapping[int, np.ndarray]) -> np.ndarray:
         """Optimal Brain Damage (LeCun et al., 1989), where no refit makes up for a channel."""

@@ -1,12 +1,12 @@
 """Runs parts of a trace, and adds ops to it."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import tensorflow as tf
 
 from morphtools._util import tf_internals
-from morphtools.graph.flat import FlatGraph, Node, Value
+from morphtools.graph.flat import FlatGraph
 
 
 class Runner:
@@ -17,10 +17,6 @@ class Runner:
         self.graph = self.inputs[0].graph
         self._wrapped = tf_internals.runnable(self.graph)
 
-    def can_fetch(self, value: Value) -> bool:
-        """Returns whether a value lies outside any loop, branch or function."""
-        return value.tensor.graph is self.graph
-
     def function(
         self, fetches: Any, feeds: Sequence[tf.Tensor] | None = None
     ) -> Callable[..., Any]:
@@ -30,12 +26,16 @@ class Runner:
         specs = tuple(tf.TensorSpec(each.shape, each.dtype) for each in fed)
         return _with_xla_fallback(self._wrapped.prune(fed, fetches, input_signature=(specs, {})))
 
-    def repeat(self, node: Node, replaced: Mapping[Value, tf.Tensor]) -> tf.Tensor:
-        """Adds the op of a node once more, with some other inputs, and returns its first output."""
-        pairs = zip(node.inputs, node.op.inputs, strict=True)
-        inputs = [replaced.get(value, tensor) for value, tensor in pairs]
-        attributes = dict(node.op.node_def.attr)
-        return self.graph.create_op(node.op.type, inputs, attrs=attributes).outputs[0]
+    def repeat(self, op: tf.Operation, old: tf.Tensor, new: tf.Tensor) -> tf.Tensor:
+        """Adds an op once more, with `new` in place of `old`, and returns its first output."""
+
+        def is_old(tensor: tf.Tensor) -> bool:
+            return tensor is old or (tensor.op.type == "Identity" and is_old(tensor.op.inputs[0]))
+
+        inputs = [new if is_old(tensor) else tensor for tensor in op.inputs]
+        found = self.graph.create_op(op.type, inputs, attrs=dict(op.node_def.attr)).outputs[0]
+        found.set_shape(op.outputs[0].shape)  # That of a call is not inferred.
+        return found
 
 
 def _with_xla_fallback(plain: Callable[..., Any]) -> Callable[..., Any]:

@@ -29,6 +29,7 @@ def fold(network: Network[KerasGraph], removed: np.ndarray, inputs: Nest, surger
     if not removed.any():
         return
     runner, offsets = Runner(network.graph), Offsets(network.graph)
+    tensors = network.graph.tensors
     found: list[tuple[Offset, tf.Tensor]] = []
     for product in network.products:
         at = product.layout
@@ -36,15 +37,23 @@ def fold(network: Network[KerasGraph], removed: np.ndarray, inputs: Nest, surger
         if at is None or product.is_channelwise or weight_behind(at.kernel) is None:
             continue
         axis = network.channels.axis(at.data, at.data_axis)
-        if axis is None or not removed[axis.ids].any() or not runner.can_fetch(at.output):
+        # Keras runs a grouped convolution in a function of its own, whose call is then repeated.
+        if (
+            axis is None
+            or not removed[axis.ids].any()
+            or not tensors.keys() >= {at.data, at.output}
+        ):
             continue
         mask = removed[axis.ids].reshape([-1] + [1] * (len(at.data.shape or ()) - 1 - at.data_axis))
         for offset in offsets.after(product.node):
+            if not all(node.outputs[0] in tensors for node in offset.path):
+                continue
             with runner.graph.as_default():
-                value, data = at.data, product.node.op.inputs[product.node.inputs.index(at.data)]
+                value, data = at.data, tensors[at.data]
                 added = data * tf.cast(mask, data.dtype)
                 for node in (product.node, *offset.path):
-                    value, added = node.outputs[0], runner.repeat(node, {value: added})
+                    added = runner.repeat(tensors[node.outputs[0]].op, tensors[value], added)
+                    value = node.outputs[0]
                 others = [i for i in range(len(value.shape or ())) if i not in offset.axes]
                 found.append((offset, tf.reduce_mean(tf.cast(added, tf.float64), others)))
     if not found:
