@@ -35,7 +35,9 @@ def takes_cache(layer: Layer) -> bool:
 
 
 def follow(layer: Layer, input_shapes: Sequence[Shape]) -> dict[str, Any]:
-    """Returns an attention layer's numbers of heads after a cut."""
+    """Returns the widths that a layer holds in attributes after a cut, such as its heads."""
+    if type(layer).__name__ == "SpatialPyramidPooling":
+        return {"num_channels": vars(layer)["projection"].layers[0].filters}
     query, key = projection(layer, "query"), projection(layer, "key")
     if query is None or key is None:
         return {}
