@@ -95,7 +95,7 @@ class ScoreTest(parameterized.TestCase, tf.test.TestCase):
 
 class CostTest(parameterized.TestCase, tf.test.TestCase):
     @parameterized.parameters(
-        ({"cost": "params"}, 3 * 4 + 4 * 2),
+        ({"cost": "params"}, (3 + 1) * 4 + (4 + 1) * 2),
         ({"cost": "activations"}, 4 + 2),
         ({"cost": "latency", "hardware": "FLOP_LATENCY", "inference_batch": 5}, 5 * 2 * 20),
         # Float32 elements: what each of the three ops reads and writes, and the two kernels.
