@@ -161,9 +161,9 @@ class JobTest(tf.test.TestCase):
             ("morphtools.training.cost_ramp:CostRamp.run_round", "12"),
             # With a checkpoint's data written, and the file that names it not yet.
             ("tensorflow:train.CheckpointManager._record_state", "1"),
-            ("morphtools.surgery.optimizer_state.carry_optimizer", "1"),  # In the cut.
+            ("morphtools.pruning.cut._shift", "1"),  # In the cut.
             ("morphtools.training.run:Run._end_epoch", "2"),
-            ("tensorflow:io.gfile.rename", "2"),  # Between the model and the structure file.
+            ("morphtools.channels.structure:Structure.save", "1"),  # With the model written.
         ]
         for index, death in enumerate(deaths):
             text = self.finish(self.start("record", *death), -signal.SIGKILL)
