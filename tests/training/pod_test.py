@@ -27,6 +27,8 @@ from morphtools import cloud
 from morphtools.cli import main
 from morphtools.training.run import Run
 
+# A shell starts its background jobs with this signal ignored.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 cluster = tf.train.ClusterSpec({"worker": [sys.argv[1]]})
 resolver = tf.distribute.cluster_resolver.SimpleClusterResolver(cluster, sys.argv[1])
 tf.config.experimental_connect_to_cluster(resolver)
