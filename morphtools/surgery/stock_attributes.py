@@ -1,5 +1,6 @@
 """Brings the attributes of a stock layer, or of a subclass of one, in line with a cut."""
 
+import itertools
 import numbers
 from collections.abc import Callable
 from typing import Any
@@ -43,7 +44,10 @@ def _update_input_shapes(twin: Layer, edit: Edit) -> None:
 
     def resize(shape: Any) -> Any:
         """Takes the first change that fits, since arguments come in the order of their shapes."""
-        fitting = (i for i, (old, _) in enumerate(unused) if _fits(shape, old))
+        exact = (i for i, (old, _) in enumerate(unused) if _fits(shape, old))
+        # A shared layer may have been built on another call, with other spatial sizes.
+        by_channels = (i for i, change in enumerate(unused) if _has_channels(shape, *change))
+        fitting = itertools.chain(exact, by_channels)
         return (
             shape if (index := next(fitting, None)) is None else resized(shape, unused.pop(index))
         )
@@ -70,6 +74,11 @@ def _update_input_shapes(twin: Layer, edit: Edit) -> None:
 def _fits(shape: Any, old: Any) -> bool:
     pairs = zip(shape[1:], old[1:], strict=False)
     return len(shape) == len(old) and all(size in (None, seen) for size, seen in pairs)
+
+
+def _has_channels(shape: Any, old: Any, new: Any) -> bool:
+    sizes = zip(shape, old, new, strict=False)
+    return len(shape) == len(old) and all(size == was for size, was, now in sizes if was != now)
 
 
 def _map_shapes(function: Callable[[Any], Any], nest: Any) -> Any:
