@@ -156,10 +156,11 @@ class Refit:
         if not self._sites:
             return
 
-        def start(model: stages.Stages, batch: Batch) -> stages.State:
-            return model.start(keras.tree.flatten(examples.tensors(batch)))
+        def start(batch: Batch) -> list[stages.State]:
+            inputs = keras.tree.flatten(examples.tensors(batch))
+            return [model.start(inputs) for model in (self._old, self._new)]
 
-        pair, largest = [start(model, batches[0]) for model in (self._old, self._new)], 1
+        pair, largest = start(batches[0]), 1
         for stage in self._sites:
             largest = max(largest, sum(_bytes(each) for state in pair for each in state.values()))
             self._old.run(stage, pair[0], looks=True, advances=True)
@@ -168,7 +169,7 @@ class Refit:
         # The penalties are chosen in the first part, which needs examples of both kinds.
         size = max(_STATE_BYTES // largest, 3 * held_out)
         for part in np.array_split(range(len(batches)), -(-len(batches) // size)):
-            states = {i: [start(m, batches[i]) for m in (self._old, self._new)] for i in part}
+            states = {index: start(batches[index]) for index in part}
             for stage, sites in self._sites.items():
                 for index, (old, new) in states.items():
                     targets = self._old.run(stage, old, looks=True, advances=True)
