@@ -1,6 +1,7 @@
 """A loopback server that answers as the Cloud TPU API v2 is documented to."""
 
 import contextlib
+import datetime
 import http.server
 import json
 import socket
@@ -53,6 +54,11 @@ def _description(root):
     } | resource
 
 
+def _timestamp(age):
+    """Dates an event when it is sent, since a test may run long after its parameters were made."""
+    return f"{datetime.datetime.now(datetime.timezone.utc) - age:%Y-%m-%dT%H:%M:%S}.123456789Z"
+
+
 class Api(http.server.ThreadingHTTPServer):
     """Each look at the TPU gets the next reply, and the last one repeats.
 
@@ -94,7 +100,7 @@ class _Handler(http.server.BaseHTTPRequestHandler):
         return self._send(200, {"name": NODE[4:], "networkEndpoints": endpoints} | reply)
 
     def _send(self, status, content):
-        body = json.dumps(content).encode()
+        body = json.dumps(content, default=_timestamp).encode()
         self.send_response(status)
         self.send_header("Content-Length", str(len(body)))
         self.end_headers()

@@ -31,10 +31,8 @@ def queued(state, node_id="n", runtime=RUNTIME):
 
 
 def symptom(kind, minutes_ago):
-    when = datetime.datetime.now(datetime.timezone.utc) - datetime.timedelta(minutes=minutes_ago)
-    return {
-        "symptoms": [{"symptomType": kind, "createTime": f"{when:%Y-%m-%dT%H:%M:%S}.123456789Z"}]
-    }
+    age = datetime.timedelta(minutes=minutes_ago)
+    return {"symptoms": [{"symptomType": kind, "createTime": age}]}
 
 
 def place(api):
