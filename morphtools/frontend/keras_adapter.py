@@ -30,6 +30,7 @@ class KerasGraph(FlatGraph):
         code: The names of the layers whose ops come from code that morphtools does not know.
         weight_paths: The path of the innermost layer that holds each weight.
         tensors: Of the outermost graph, for each value that is not hidden in a function or loop.
+        value_of: The reverse. An identity's output is the same value as its input.
     """
 
     model: Model
@@ -39,6 +40,7 @@ class KerasGraph(FlatGraph):
     code: frozenset[str]
     weight_paths: Mapping[Weight, str]
     tensors: Mapping[Value, tf.Tensor]
+    value_of: Callable[[tf.Tensor], Value | None]
 
     def uses(self) -> collections.Counter[int]:
         """Returns how often each layer is called, by its id."""
@@ -186,6 +188,7 @@ def _assemble(model: Model, specs: Nest, recording: Recording) -> KerasGraph:
         code=frozenset(code),
         weight_paths={weight: path for weight, path in paths.items() if weight is not None},
         tensors=flattener.tensors,
+        value_of=flattener.known,
     )
 
 

@@ -26,15 +26,11 @@ class Runner:
         specs = tuple(tf.TensorSpec(each.shape, each.dtype) for each in fed)
         return _with_xla_fallback(self._wrapped.prune(fed, fetches, input_signature=(specs, {})))
 
-    def repeat(self, op: tf.Operation, old: tf.Tensor, new: tf.Tensor) -> tf.Tensor:
-        """Adds an op once more, with `new` in place of `old`, and returns its first output."""
-
-        def is_old(tensor: tf.Tensor) -> bool:
-            return tensor is old or (tensor.op.type == "Identity" and is_old(tensor.op.inputs[0]))
-
-        inputs = [new if is_old(tensor) else tensor for tensor in op.inputs]
-        found = self.graph.create_op(op.type, inputs, attrs=dict(op.node_def.attr)).outputs[0]
-        found.set_shape(op.outputs[0].shape)  # That of a call is not inferred.
+    def repeat(self, output: tf.Tensor, inputs: Sequence[tf.Tensor]) -> tf.Tensor:
+        """Adds the op of a tensor once more, on other inputs, and returns the same output of it."""
+        op = self.graph.create_op(output.op.type, inputs, attrs=dict(output.op.node_def.attr))
+        found = op.outputs[output.value_index]
+        found.set_shape(output.shape)  # That of a call is not inferred.
         return found
 
 

@@ -29,7 +29,7 @@ def fold(network: Network[KerasGraph], removed: np.ndarray, inputs: Nest, surger
     if not removed.any():
         return
     runner, offsets = Runner(network.graph), Offsets(network.graph)
-    tensors = network.graph.tensors
+    tensors, value_of = network.graph.tensors, network.graph.value_of
     found: list[tuple[Offset, tf.Tensor]] = []
     for product in network.products:
         at = product.layout
@@ -52,8 +52,9 @@ def fold(network: Network[KerasGraph], removed: np.ndarray, inputs: Nest, surger
                 value, data = at.data, tensors[at.data]
                 added = data * tf.cast(mask, data.dtype)
                 for node in (product.node, *offset.path):
-                    added = runner.repeat(tensors[node.outputs[0]].op, tensors[value], added)
-                    value = node.outputs[0]
+                    output = tensors[node.outputs[0]]
+                    fed = [added if value_of(each) is value else each for each in output.op.inputs]
+                    value, added = node.outputs[0], runner.repeat(output, fed)
                 others = [i for i in range(len(value.shape or ())) if i not in offset.axes]
                 found.append((offset, tf.reduce_mean(tf.cast(added, tf.float64), others)))
     if not found:

@@ -71,7 +71,22 @@ class BudgetTest(parameterized.TestCase, tf.test.TestCase):
             mt.prune(model)
 
 
-class DeadChannelTest(tf.test.TestCase):
+class DeadChannelTest(parameterized.TestCase, tf.test.TestCase):
+    @parameterized.named_parameters(
+        ("swish", "swish"),
+        ("custom_gradient", tf.custom_gradient(lambda x: (tf.nn.relu(x), lambda grad: grad))),
+        ("identity_in_a_function", lambda x: tf.function(lambda y: y)(tf.nn.relu(x))),
+    )
+    def test_what_a_dead_channel_passes_on_is_folded_through(self, activation):
+        norm = layers.BatchNormalization()
+        stack = [layers.Dense(8), norm, layers.Activation(activation), layers.Dense(3)]
+        model = kit.randomize(keras.Sequential([keras.Input((5,)), *stack]))
+        norm.gamma.assign([0, 1] * 4)
+        norm.beta.assign([0.5] * 8)
+        small, x = mt.prune(model).model, kit.inputs_for(model, 8)
+        self.assertEqual(small.layers[0].units, 4)
+        self.assertAllClose(small(x), model(x), atol=1e-5)
+
     def test_resnet50(self):
         keras.utils.set_random_seed(0)
         model = keras.applications.ResNet50(
