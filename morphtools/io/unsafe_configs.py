@@ -8,6 +8,7 @@ from typing import Any
 import tensorflow as tf
 
 from morphtools._util import tf_internals
+from morphtools.keras_compat import keras_hub_layers
 
 _KERAS_PACKAGES = ("keras", "tf_keras", "tensorflow.keras", "tensorflow.python.keras")
 _TENSOR_CLASSES = ("RaggedTensor", "SparseTensor", "sparse.SparseTensor")
@@ -49,7 +50,7 @@ def _risk(entry: dict[str, Any], known: Container[str]) -> str | None:
         return None
     if module == "builtins" and not hasattr(builtins, name):
         return None  # Keras writes this for any function. It is then found in Keras, or not at all.
-    return f"{name} from the module {module}"
+    return None if keras_hub_layers.has_layer(module, name) else f"{name} from the module {module}"
 
 
 def _names_known_functions(settings: dict[str, Any], known: Container[str]) -> bool:

@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import sys
 from collections.abc import Sequence
 from typing import Any
 
@@ -16,6 +17,12 @@ PACKAGE = "keras_hub"
 _QUERY_HEADS = ("num_attention_heads", "num_heads", "num_query_heads")
 _KEY_HEADS = ("num_key_value_heads", "num_kv_heads")
 _REPEATS = ("num_key_value_groups",)
+
+
+def has_layer(module: str, name: str) -> bool:
+    """Returns whether a class is one of KerasHub's layers, of which it registers only some."""
+    found = getattr(sys.modules.get(module), name, None) if module.startswith(f"{PACKAGE}.") else 0
+    return isinstance(found, type) and issubclass(found, keras.Layer) and found.__module__ == module
 
 
 def projection(layer: Layer, role: str) -> Any:
@@ -38,6 +45,8 @@ def follow(layer: Layer, input_shapes: Sequence[Shape]) -> dict[str, Any]:
     """Returns the widths that a layer holds in attributes after a cut, such as its heads."""
     if type(layer).__name__ == "SpatialPyramidPooling":
         return {"num_channels": vars(layer)["projection"].layers[0].filters}
+    if type(layer).__name__.endswith("MBConvBlock"):
+        return {"filters": vars(layer)["se_conv2"].filters}
     query, key = projection(layer, "query"), projection(layer, "key")
     if query is None or key is None:
         return {}

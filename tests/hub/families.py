@@ -40,6 +40,7 @@ def mobilenet():
 
 
 def efficientnet():
+    # Its config leaves num_features out, so that only a net with the default reloads, cut or not.
     return M.EfficientNetBackbone(
         stackwise_kernel_sizes=[3, 3],
         stackwise_num_repeats=[1, 2],
@@ -53,7 +54,6 @@ def efficientnet():
         stackwise_depth_coefficients=[1.0, 1.0],
         stackwise_force_input_filters=[0, 0],
         stackwise_nores_option=[False, False],
-        num_features=64,
         input_shape=SHAPE,
     )
 

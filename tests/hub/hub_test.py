@@ -16,9 +16,14 @@ class HubTest(parameterized.TestCase, tf.test.TestCase):
         small = checks.cut_and_check(name).model
         self.assertLess(small.count_params(), 0.9 * families.build(name)[0].count_params())
 
-    @parameterized.parameters("GPT-2", "MobileNet")
+    @parameterized.parameters("GPT-2", "MobileNet", "EfficientNet")
     def test_zeroed_channels_leave_with_the_outputs_unchanged(self, name):
         checks.check_zeroed_channels_leave(name)
+
+    def test_a_layer_that_keras_hub_does_not_register_loads(self):
+        model = families.build("RetinaNet")[0]
+        model.save(path := f"{self.create_tempdir().full_path}/detector.keras")
+        self.assertIs(type(mt.load(path).label_encoder), type(model.label_encoder))
 
     def test_a_pretrained_classifier_keeps_its_preprocessor_and_is_refitted_through_it(self):
         files = pretrained_data.download(pretrained_data.RESNET)
