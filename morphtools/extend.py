@@ -120,11 +120,11 @@ def _add(table: MutableMapping[str, Any], kind: str, name: str, entry: object) -
     table[name] = entry
 
 
-# Programs could register rules for these ops before they were built in, and still can.
+# Programs could register these names before they were built in, and still can.
 _ADDED_OP_RULES = """
     All Any BroadcastTo Ceil CheckNumerics ClipByValue Cos DepthToSpace DivNoNan EnsureShape Equal
     Expm1 FakeQuantWithMinMaxArgs FakeQuantWithMinMaxVars Floor GatherV2 IsFinite IsInf IsNan Less
     LessEqual Log Log1p LogSoftmax LogicalAnd LogicalNot LogicalOr Min MulNoNan NotEqual OnesLike
     Pack PadV2 Rank Reciprocal ReverseV2 Select Sin Size Slice SpaceToDepth Unpack ZerosLike
 """
-_registered = {("op rule", name) for name in _ADDED_OP_RULES.split()}
+_registered = {("op rule", name) for name in _ADDED_OP_RULES.split()} | {("cost", "time")}

@@ -6,6 +6,7 @@ from morphtools.costs.cost import CostKind
 from morphtools.costs.measured_time import MeasuredTime
 from morphtools.costs.tpu_cycles import TpuCycles
 
+_MEASURED = CostKind("ns", MeasuredTime)
 COSTS = {
     "flops": by_product("FLOPs", lambda each: (2 * each.repeats, 0, 0, 0)),
     "params": parameters.PARAMETERS,
@@ -13,5 +14,10 @@ COSTS = {
     "bit_ops": by_product("bit operations", lambda each: (each.bits * each.repeats, 0, 0, 0)),
     "latency": summed("ns", roofline.charges),
     "tpu_cycles": CostKind("cycles", TpuCycles),
-    "time": CostKind("ns", MeasuredTime),
+    "time": _MEASURED,
 }
+
+
+def is_measured(*names: str) -> bool:
+    """Returns whether any of these costs is timed on a runtime. A user's own "time" is not."""
+    return any(COSTS.get(name) is _MEASURED for name in names)

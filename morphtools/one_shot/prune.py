@@ -157,7 +157,7 @@ def _pruner(model: Any, input_shape: Any, method: Method, bar: ProgressBar) -> P
         else:
             graph = keras_adapter.trace_at(model, examples.specs(examples.fixed_batch_size or 1))
         graph = holds.pinned(graph, strict=True) if can_be_cut else graph
-        if method.score == BY_DATA and any(each.role == "gate" for each in graph.weights):
+        if method.ranks_by_data and any(each.role == "gate" for each in graph.weights):
             graph = _without_gates(graph)
         return Pruner(model, graph, method, bar)
     except MorphtoolsError as error:

@@ -45,6 +45,11 @@ class Method:
     structure: Structure | None = None
     examples: Examples | None = None
 
+    @property
+    def ranks_by_data(self) -> bool:
+        """Without examples, a score of that name can only be the user's own."""
+        return self.score == BY_DATA and self.examples is not None
+
 
 class Pruner:
     """Cuts one model, given its graph with the pins of `holds.pinned`.
@@ -76,7 +81,7 @@ class Pruner:
         method = self._method
         vars(self).pop("_calibration", None)
         self.analysis: Analysis
-        if method.score == BY_DATA:
+        if method.ranks_by_data:
             network = Network.of(graph, method.options)
             self.analysis = Analysis(network, DataRanking(network), method.cost, method.options)
         else:
@@ -101,7 +106,7 @@ class Pruner:
 
         def choose(limits: Any) -> np.ndarray:
             # Only now, when the budget is known to be within reach, is the data worth running.
-            if self._method.score == BY_DATA:
+            if self._method.ranks_by_data:
                 self._calibration  # noqa: B018
             return selector.fit(analysis.scores(), everything, limits)
 

@@ -9,7 +9,7 @@ from rich.table import Table
 from morphtools._util import amounts, tables
 from morphtools.channels.structure import Structure
 from morphtools.costs.measured_time import NANOSECONDS, Timing
-from morphtools.costs.registry import COSTS
+from morphtools.costs.registry import COSTS, is_measured
 from morphtools.errors import amount
 from morphtools.keras_compat.protocols import Model
 from morphtools.selection.analysis import Frozen
@@ -93,7 +93,9 @@ def summary_table(
 ) -> Table:
     """Returns the costs and metrics before and after. `unit` is for a result with no budget."""
     summary = tables.table("", "Before", "After", "Change", "Budget")
-    costs = [(COSTS[name].unit, each) for name, each in result.costs.items() if name != "time"]
+    costs = [
+        (COSTS[name].unit, each) for name, each in result.costs.items() if not is_measured(name)
+    ]
     if result.timing is not None:
         summary.add_row(*_time_row(result.timing, result.costs.get("time")))
     only = unit, Spending(result.cost_before, result.cost_after, result.budget)

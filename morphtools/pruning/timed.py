@@ -10,6 +10,7 @@ import numpy as np
 
 from morphtools._util import amounts
 from morphtools.costs.measured_time import NANOSECONDS, MeasuredTime, Timing
+from morphtools.costs.registry import is_measured
 from morphtools.errors import BudgetError, MorphtoolsError, RebuildError
 from morphtools.keras_compat.protocols import Model
 from morphtools.selection import masks
@@ -37,7 +38,7 @@ def settle(
     Under a budget of time it is called a few times, and each choice is timed as a plain cut.
     """
     target = selector.target
-    if "time" not in target.costs:
+    if not is_measured(*target.costs):
         limits = selector.limits()
         return choose(limits), limits
     if obstacles.obstacle(getattr(analysis.graph, "model", None)) is not None:

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from morphtools.costs.registry import is_measured
 from morphtools.pruning import timed
 from morphtools.selection import masks
 from morphtools.selection.analysis import WeightAnalysis
@@ -70,7 +71,7 @@ class CostRamp:
         self.ranking: Ranking = self.saliency or analysis.ranking
         self._selector = Selector(analysis, target, self.ranking)
         # A budget of time is tried out now, so that the ramp ends where it holds.
-        is_timed = "time" in target.costs
+        is_timed = is_measured(*target.costs)
         self.limits = self._fit(self.ranks)[1] if is_timed else self._selector.limits()
         self._has_work = any(each.budget < each.full for each in self.limits)
         if self.strength and not self._has_work:

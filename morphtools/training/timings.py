@@ -6,6 +6,7 @@ import json
 
 import tensorflow as tf
 
+from morphtools.costs.registry import is_measured
 from morphtools.errors import MorphtoolsError
 from morphtools.keras_compat.protocols import Model
 from morphtools.options import TimedRun
@@ -17,7 +18,7 @@ def with_timings(
     settings: Settings, model: Model, folder: CheckpointFolder | None, verbose: bool = True
 ) -> Settings:
     """Adds the timings of the folder's last checkpoint to the options, if time is a cost."""
-    if "time" not in settings.target.costs:
+    if not is_measured(*settings.target.costs):
         return settings
     strategy = getattr(model, "distribute_strategy", None)
     if isinstance(strategy, tf.distribute.MultiWorkerMirroredStrategy):

@@ -1,4 +1,5 @@
 import os
+from unittest import mock
 
 import keras
 import numpy as np
@@ -8,6 +9,8 @@ from keras import layers, ops
 
 import morphtools as mt
 from morphtools import demo
+from morphtools.costs import registry
+from morphtools.selection import scores
 from tests import catalogue, kit
 
 
@@ -215,15 +218,19 @@ class ExtendTest(parameterized.TestCase, tf.test.TestCase):
         mt.extend.register_op_rule("Sinh")
         self.assertEqual(mt.prune(model).cost_after, 2 * 3 * (3 + 2))
 
-    def test_score_and_cost(self):
-        mt.extend.register_score("peak", lambda w: tf.reduce_max(tf.abs(w), 0), threshold=0.5)
-        mt.extend.register_cost("energy", lambda op, i, o: 3 * op.taps * i * o + 7 * o + 1, "pJ")
+    # Programs could take the second pair of names before they were built in.
+    @parameterized.parameters(("peak", "energy"), ("data", "time"))
+    def test_score_and_cost(self, score, cost):
+        self.enter_context(mock.patch.dict(registry.COSTS))
+        self.enter_context(mock.patch.dict(scores.SCORES))
+        mt.extend.register_score(score, lambda w: tf.reduce_max(tf.abs(w), 0), threshold=0.5)
+        mt.extend.register_cost(cost, lambda op, i, o: 3 * op.taps * i * o + 7 * o + 1, "pJ")
         model = two_layers()
         model.layers[0].kernel.assign([[1, 0.4, -2, 0]] * 3)
-        regularizer = mt.Regularizer(model, "peak", "energy")
+        regularizer = mt.Regularizer(model, score, cost)
         self.assertEqual(regularizer.cost(), (3 * 3 * 2 + 7 * 2 + 1) + (3 * 2 * 2 + 7 * 2 + 1))
         self.assertAllClose(regularizer.term(), (3 * 3 + 7 + 3 * 2) * 3.4)
-        self.assertEqual(mt.prune(model, 40, "energy", "peak").structure.kept["a"], (2,))
+        self.assertEqual(mt.prune(model, 40, cost, score).structure.kept["a"], (2,))
 
     @parameterized.parameters("latency", "tpu_cycles")
     def test_a_chip_has_the_same_names_for_every_cost(self, cost):
