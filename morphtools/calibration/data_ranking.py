@@ -21,9 +21,10 @@ MOST_INPUTS = 6144
 _TRIAL_LOSS, _TRIAL_SHARES = 0.02, (0.2, 0.7)
 # All trials together take at most this many passes over the examples.
 _TRIAL_PASSES = 2
-# Bounds on a trial's ratio to the estimate. It rests on few examples and one depth of cut, so
-# only its square root is applied.
-_FACTORS = 0.3, 1000
+# Bounds on a trial's ratio to the estimate.
+_RATIOS = 0.3, 1000
+# Later layers can make up for a cut in a branch through the residual sum, but not in the trunk.
+_TRUNK_FACTOR = 2
 
 
 class DataRanking:
@@ -102,11 +103,19 @@ class Readers:
             if readers and not self._has_others[channels].any():
                 gone, expected = _trial(channels, harms[channels])
                 cuts = {k: (r.inputs, np.isin(self.channels[k], gone)) for k, r in readers.items()}
-                factors[channels] = trials.loss(cuts, share) / expected
+                if (ratio := trials.loss(cuts, share) / expected) > 0:
+                    factors[channels] = self._factor(np.clip(ratio, *_RATIOS), keys)
             step(len(keys) / len(self.channels))
         is_known = factors > 0
         usual = np.median(factors[is_known]) if is_known.any() else 1
-        return harms * np.sqrt(np.where(is_known, np.clip(factors, *_FACTORS), usual)) / 2
+        return harms * np.where(is_known, factors, usual) / 2
+
+    def _factor(self, ratio: float, keys: Sequence[int]) -> float:
+        """Returns what to scale estimates by, given their readers and a trial's ratio to them."""
+        if not any(self._maps[key][0].has_window for key in keys):
+            # Such a trial overfits, which the refit's tuned penalty avoids in part.
+            return float(np.sqrt(ratio))
+        return ratio * (_TRUNK_FACTOR if len(keys) > 1 else 1)
 
     def _harms_by_weights(self, measured: Mapping[int, np.ndarray]) -> np.ndarray:
         """Optimal Brain Damage (LeCun et al., 1989), where no refit makes up for a channel."""
@@ -141,8 +150,8 @@ class Readers:
         use = self._maps[key][0]
         kernel = use.matrices(np.asarray(use.variable.numpy(), np.float64))
         kernel = kernel if reader.basis is None else kernel @ reader.basis
-        inputs = reader.inputs.second(centred=trials.has_offset(key))[0]
-        gradients = reader.gradients.second(centred=False)[0] * reader.rows / count
+        inputs = reader.inputs.second(centred=trials.has_offset(key))
+        gradients = reader.gradients.second(centred=False) * reader.rows / count
         ids = self.channels[key]
         local = np.where(ids >= 0, np.searchsorted(channels, ids), -1)
         yield from map(brain_surgeon.Block.of, inputs, kernel, gradients, local)

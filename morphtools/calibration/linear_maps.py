@@ -33,6 +33,7 @@ class LinearMap:
         data: The tensor that is multiplied.
         source: The node that makes it.
         output: The product.
+        has_window: Whether it is a convolution.
         shape: That of the kernel as matrices: (groups, inputs, outputs).
     """
 
@@ -43,7 +44,7 @@ class LinearMap:
         self.data, self.output = graph.tensors[at.data], graph.tensors[at.output]
         self.source = at.data.node
         self._sizes = cast(tuple[int, ...], at.kernel.shape)
-        self._has_window = node.type not in (*CONTRACTION_OPS, "MatMul")
+        self.has_window = node.type not in (*CONTRACTION_OPS, "MatMul")
         self._read, self._made = [at.data_axis], [at.output_axis]
         summed, made = [*range(len(self._sizes) - 2), at.kernel_in], [at.kernel_out]
         if node.type in CONTRACTION_OPS:
@@ -57,14 +58,14 @@ class LinearMap:
         else:
             self._rest = [1 - at.data_axis]
         self._order = [*summed, *made]
-        groups = self._sizes[-2] if at.is_depthwise else at.groups if self._has_window else 1
+        groups = self._sizes[-2] if at.is_depthwise else at.groups if self.has_window else 1
         inputs = math.prod(self._sizes[axis] for axis in summed[: -1 if at.is_depthwise else None])
         self.shape = groups, inputs, math.prod(self._sizes) // (groups * inputs)
 
     @property
     def is_plain(self) -> bool:
         """Whether the kernel meets all axes of the data that are summed over."""
-        return self._has_window or len(self._rest) + len(self._read) == self.data.shape.rank
+        return self.has_window or len(self._rest) + len(self._read) == self.data.shape.rank
 
     @property
     def form(self) -> tuple[Any, ...]:
@@ -74,7 +75,7 @@ class LinearMap:
     @property
     def view(self) -> tuple[Any, ...]:
         """Equal for two products that read the same rows."""
-        return (self.node,) if self._has_window else (self._at.data, *self._rest, *self._read)
+        return (self.node,) if self.has_window else (self._at.data, *self._rest, *self._read)
 
     def matrices(self, kernel: np.ndarray) -> np.ndarray:
         """Lays out an array that has the stored kernel's shape as (group, input, output)."""
@@ -108,7 +109,7 @@ class LinearMap:
     def inputs(self, data: np.ndarray, output_shape: tuple[int, ...], rows: np.ndarray) -> Any:
         """Returns what some rows multiply, as (group, row, input)."""
         groups, inputs, _ = self.shape
-        if not self._has_window:
+        if not self.has_window:
             return data.transpose([*self._rest, *self._read]).reshape(1, -1, inputs)[:, rows]
         found = patches(self.node, self._at, data, self.positions(output_shape), rows)
         split = found.reshape(*found.shape[:2], groups, found.shape[2] // groups)

@@ -23,23 +23,33 @@ class Moments:
         if sum(each.shape[1] for each, _ in self._waiting) >= _BLOCK_ROWS:
             self._flush()
 
+    def add_to_targets(self, x: np.ndarray, change: np.ndarray) -> None:
+        """Changes the targets of rows that were taken in."""
+        self._flush()
+        self._sums[1] += change.sum(1, np.float64, keepdims=True)
+        self._sums[3] += (x - self._origin).swapaxes(1, 2) @ change
+
     def means(self) -> tuple[np.ndarray, np.ndarray]:
         """Returns the means of x and y, each as one row."""
         self._flush()
         return self._origin + self._sums[0] / self.count, self._sums[1] / self.count
 
-    def second(self, centred: bool) -> tuple[np.ndarray, np.ndarray]:
-        """Returns the means of x'x and x'y, in double precision."""
+    def cross(self, centred: bool) -> np.ndarray:
+        """Returns the mean of x'y, in double precision."""
         x, y = self.means()
-        xx, xy = (np.divide(each, self.count, dtype=np.float64) for each in self._sums[2:])
-        offset = x - self._origin
-        xy -= (offset if centred else -self._origin).swapaxes(1, 2) * y
+        xy = np.divide(self._sums[3], self.count, dtype=np.float64)
+        return xy - ((x if centred else 0) - self._origin).swapaxes(1, 2) * y
+
+    def second(self, centred: bool) -> np.ndarray:
+        """Returns the mean of x'x, in double precision."""
+        x = self.means()[0]
+        xx, offset = np.divide(self._sums[2], self.count, dtype=np.float64), x - self._origin
         for matrix, shift, mean in zip(xx, offset[:, 0], x[:, 0], strict=True):
             if matrix.size:
                 blas.dsyr(-1, shift, a=matrix.T, overwrite_a=1)
                 blas.dsyr(0 if centred else 1, mean, a=matrix.T, overwrite_a=1)
                 mirrored(matrix.T)
-        return xx, xy
+        return xx
 
     def _flush(self) -> None:
         if not self._waiting:

@@ -17,7 +17,7 @@ from morphtools.calibration import stages
 from morphtools.calibration.data_ranking import MOST_INPUTS
 from morphtools.calibration.examples import Batch, Examples
 from morphtools.calibration.linear_maps import LinearMap
-from morphtools.calibration.regression import Regression
+from morphtools.calibration.regression import Regression, Rows
 from morphtools.calibration.traced import Traced
 from morphtools.frontend.keras_adapter import KerasGraph
 from morphtools.graph.flat import Node, all_nodes
@@ -70,11 +70,16 @@ class _Site:
     """
 
     def __init__(
-        self, kernel: _Kernel, uses: Sequence[LinearMap], chains: Sequence[list[Node]]
+        self,
+        kernel: _Kernel,
+        uses: Sequence[LinearMap],
+        chains: Sequence[list[Node]],
+        is_rectified: bool,
     ) -> None:
         self.kernel, (self.old, self.new) = kernel, uses
         are_alike = len({tuple(node.type for node in chain) for chain in chains}) == 1
         is_longer = are_alike and len(chains[0]) > 1
+        self._is_rectified = are_alike and is_rectified
         target, value = (
             chain[-1].op.outputs[0] if is_longer else use.output
             for use, chain in zip(uses, chains, strict=True)
@@ -95,15 +100,23 @@ class _Site:
         if not len(rows) or old.positions(tuple(old_shape)) != new.positions(tuple(shape)):
             return
         wanted = old.flat(target.reshape(old_shape))[rows][:, self.kernel.columns]
-        errors = np.subtract(wanted, new.flat(value.reshape(shape))[rows], dtype=np.float32)
+        found = new.flat(value.reshape(shape))[rows].astype(np.float32)
         scale = new.flat(scale)[rows[:1]].astype(np.float32)
         # A channel whose gamma is near zero cannot take up any error.
-        errors *= scale / (scale**2 + 1e-4 * np.mean(scale**2) + np.finfo(np.float32).tiny)
+        inverse = scale / (scale**2 + 1e-4 * np.mean(scale**2) + np.finfo(np.float32).tiny)
+        errors, bounds = np.subtract(wanted, found, dtype=np.float32) * inverse, None
+        if self._is_rectified:
+            # Where the target is not positive, any value from zero down is as good.
+            downward = np.copysign(np.float32(np.inf), -scale)
+            ends = [np.where(wanted > 0, errors, end) for end in (-found * inverse, downward)]
+            bounds = new.grouped(np.minimum(*ends)), new.grouped(np.maximum(*ends))
         errors = new.grouped(errors)
         inputs = (
             errors[..., :0] if self.kernel.is_too_wide else new.inputs(data, tuple(shape), rows)
         )
-        self.kernel.regression.add(np.asarray(inputs, np.float32), errors, is_held_out)
+        self.kernel.regression.add(
+            Rows(np.asarray(inputs, np.float32), errors, bounds), is_held_out
+        )
 
 
 class Refit:
@@ -137,7 +150,8 @@ class Refit:
             self._kernels.append(kernel)
             for a, b in zip(uses, others, strict=True):
                 chains = old.chain(a, old_levels), new.chain(b, new_levels)
-                self._sites[old_levels[a.output.op]].append(_Site(kernel, (a, b), chains))
+                site = _Site(kernel, (a, b), chains, new.is_rectified(chains[1][-1]))
+                self._sites[old_levels[a.output.op]].append(site)
         targets = {k: [t for site in v for t in site.targets] for k, v in self._sites.items()}
         values = {k: [t for site in v for t in site.values] for k, v in self._sites.items()}
         self._old = stages.Stages(old.runner, old_marks, targets)

@@ -1,17 +1,42 @@
 """A ridge regression that changes one kernel, and the bias after it."""
 
+import dataclasses
+from collections.abc import Callable
+
 import numpy as np
 import scipy.linalg
 
 from morphtools.calibration.moments import Moments
 
 # Penalties to try, in units of the inputs' mean variance.
-_PENALTIES = (1e-3, 1e-2, 1e-1, 1.0, 10.0)
-_FIRST_TRIED, _MOST_HELD_OUT_ROWS = 1, 8192
+_PENALTIES = (1e-3, 1e-2, 0.03, 0.1, 0.3, 1.0, 3.0, 10.0)
+_FIRST_TRIED, _MOST_HELD_OUT_ROWS = 2, 8192
+# For the fit through a ReLU. Over-relaxation converges for any factor under 2.
+_ROUNDS, _RELAXATION, _KEPT_BYTES = 4, 1.8, 2**30
+
+Solution = tuple[np.ndarray, np.ndarray]
+
+
+@dataclasses.dataclass
+class Rows:
+    """Some rows, and the change that would make up for their errors. All are (group, row, column).
+
+    Attributes:
+        bounds: Where a ReLU follows, the least and the largest change that are as good.
+    """
+
+    inputs: np.ndarray
+    errors: np.ndarray
+    bounds: tuple[np.ndarray, np.ndarray] | None = None
+
+    def fit(self, slope: np.ndarray, intercept: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Returns the change under a solution, and what that still lacks."""
+        fitted = self.inputs @ slope + intercept
+        return fitted, (np.clip(fitted, *self.bounds) if self.bounds else self.errors) - fitted
 
 
 class Regression:
-    """Fits the errors that a kernel has before any change. Arrays are (group, row, column).
+    """Fits the errors that a kernel has before any change.
 
     The penalty pulls toward no change, and is chosen on rows that are held out.
 
@@ -24,61 +49,98 @@ class Regression:
         self.slope = np.zeros(shape, np.float32)
         self.intercept = np.zeros((shape[0], 1, shape[2]), np.float32)
         self._has_intercept, self._moments = has_intercept, Moments()
-        self._held_out: list[tuple[np.ndarray, np.ndarray]] = []
+        self._held_out: list[Rows] = []
+        self._rectified: list[Rows] = []
         self._penalty: float | None = None
 
-    def add(self, inputs: np.ndarray, errors: np.ndarray, is_held_out: bool) -> None:
+    def add(self, rows: Rows, is_held_out: bool) -> None:
         """Takes in some rows, with the errors that are left under the last solution."""
         if self.slope.any() or self.intercept.any():
-            errors = errors + inputs @ self.slope + self.intercept
-        if not is_held_out:
-            self._moments.add(inputs, errors)
-        elif sum(each.shape[1] for each, _ in self._held_out) < _MOST_HELD_OUT_ROWS:
-            self._held_out.append((inputs, errors))
+            fitted = rows.inputs @ self.slope + self.intercept
+            bounds = rows.bounds and (rows.bounds[0] + fitted, rows.bounds[1] + fitted)
+            rows = Rows(rows.inputs, rows.errors + fitted, bounds)
+        if is_held_out:
+            if sum(each.inputs.shape[1] for each in self._held_out) < _MOST_HELD_OUT_ROWS:
+                self._held_out.append(rows)
+            return
+        self._moments.add(rows.inputs, rows.errors)
+        kept = sum(each.inputs.nbytes + 3 * each.errors.nbytes for each in self._rectified)
+        if rows.bounds and kept < _KEPT_BYTES:
+            self._rectified.append(rows)
 
     def solve(self) -> None:
         """Updates `slope` and `intercept`."""
-        count = self._moments.count
-        if not count or self._penalty == np.inf:
-            return
-        self._second = self._moments.second(centred=self._has_intercept)
-        if any(each.shape[1] for each, _ in self._held_out):
-            self._tune()
+        if self._moments.count and self._penalty != np.inf:
+            self._solve(self._moments.second(centred=self._has_intercept))
+        self._rectified = []
+
+    def _solve(self, second: np.ndarray) -> None:
+        is_tuned = any(each.inputs.shape[1] for each in self._held_out)
+        if is_tuned:
+            solver = self._tune(second)
         elif self._penalty is not None:
             # The penalty is a prior, so more rows outweigh it.
-            self.slope, self.intercept = self._solution(max(self._penalty / count, _PENALTIES[0]))
-        del self._second
-
-    def _tune(self) -> None:
-        inputs, errors = (np.concatenate(each, 1) for each in zip(*self._held_out, strict=True))
+            solver = self._solver(second, max(self._penalty / self._moments.count, _PENALTIES[0]))
+            self.slope, self.intercept = solver()
+        else:
+            return
+        if solver and self._rectified:
+            linear = self.slope, self.intercept
+            self._fit_through_relu(solver)
+            if is_tuned and not self._loss(self.slope, self.intercept) < self._loss(*linear):
+                self.slope, self.intercept = linear
         self._held_out = []
 
-        def left(slope: np.ndarray, intercept: np.ndarray) -> float:
-            return float(np.square(errors - inputs @ slope - intercept).sum(dtype=np.float64))
+    def _fit_through_relu(self, solver: Callable[[], Solution]) -> None:
+        """Spends nothing on errors that a ReLU hides (Zhang et al., arXiv 1505.06798)."""
+        for _ in range(_ROUNDS):
+            for rows in self._rectified:
+                fitted, lacking = rows.fit(self.slope, self.intercept)
+                errors = fitted + _RELAXATION * lacking
+                self._moments.add_to_targets(rows.inputs, errors - rows.errors)
+                rows.errors = errors
+            self.slope, self.intercept = solver()
 
+    def _loss(self, slope: np.ndarray, intercept: np.ndarray) -> float:
+        lacking = (rows.fit(slope, intercept)[1] for rows in self._held_out)
+        return float(sum(np.square(each).sum(dtype=np.float64) for each in lacking))
+
+    def _tune(self, second: np.ndarray) -> Callable[[], Solution] | None:
+        """Takes the best penalty's solution, and returns its solver. None is for no change."""
         self.slope, self.intercept = np.zeros_like(self.slope), np.zeros_like(self.intercept)
-        least, self._penalty = left(self.slope, self.intercept), np.inf
+        least, self._penalty, chosen = self._loss(self.slope, self.intercept), np.inf, None
         tried: dict[int, float] = {}
         index = _FIRST_TRIED
         # The error has one minimum along the penalties, so walk downhill to it.
         while index not in tried:
-            solution = self._solution(_PENALTIES[index])
-            tried[index] = np.nan_to_num(left(*solution), nan=np.inf)
+            solution = (solver := self._solver(second, _PENALTIES[index]))()
+            tried[index] = np.nan_to_num(self._loss(*solution), nan=np.inf)
             if tried[index] < least:
                 least, self._penalty = tried[index], _PENALTIES[index] * self._moments.count
-                self.slope, self.intercept = solution
+                (self.slope, self.intercept), chosen = solution, solver
             best = min(tried, key=lambda each: tried[each])
             near = (each for each in (best + 1, best - 1) if 0 <= each < len(_PENALTIES))
             index = next((each for each in near if each not in tried), best)
+        return chosen
 
-    def _solution(self, penalty: float) -> tuple[np.ndarray, np.ndarray]:
-        slope = np.stack([ridge(xx, xy, penalty) for xx, xy in zip(*self._second, strict=True)])
-        inputs, errors = self._moments.means()
-        return slope, np.asarray((errors - inputs @ slope) * self._has_intercept, np.float32)
+    def _solver(self, second: np.ndarray, penalty: float) -> Callable[[], Solution]:
+        """Factors the inputs' moment once, for the targets as they are at each call."""
+        solvers = [ridge(each, penalty) for each in second]
+
+        def solution() -> Solution:
+            cross = self._moments.cross(centred=self._has_intercept)
+            slope = np.stack([solve(xy) for solve, xy in zip(solvers, cross, strict=True)])
+            inputs, errors = self._moments.means()
+            return slope, np.asarray((errors - inputs @ slope) * self._has_intercept, np.float32)
+
+        return solution
 
 
-def ridge(xx: np.ndarray, xy: np.ndarray, penalty: float) -> np.ndarray:
-    """Solves normal equations under a penalty in units of the mean variance, or returns zeros."""
+def ridge(xx: np.ndarray, penalty: float) -> Callable[[np.ndarray], np.ndarray]:
+    """Returns the function from x'y to the slope, for a penalty in units of the mean variance.
+
+    That gives zeros if the equations cannot be solved.
+    """
     variance = np.trace(xx) / max(len(xx), 1)
     # Rounding can leave the matrix short of positive definite, which a larger penalty mends.
     for tried in (penalty, 10 * penalty, 100 * penalty) if variance > 0 else ():
@@ -87,5 +149,7 @@ def ridge(xx: np.ndarray, xy: np.ndarray, penalty: float) -> np.ndarray:
         # The transpose is the same matrix, in the order in which LAPACK needs no copy.
         factor, failed = scipy.linalg.lapack.spotrf(damped.T, clean=0, overwrite_a=1)
         if not failed:
-            return scipy.linalg.lapack.spotrs(factor, xy)[0]
-    return np.zeros(xy.shape, np.float32)
+            break
+    else:
+        return lambda xy: np.zeros(xy.shape, np.float32)
+    return lambda xy: scipy.linalg.lapack.spotrs(factor, xy)[0]

@@ -12,6 +12,7 @@ from morphtools.graph.runner import Runner
 from morphtools.surgery.offsets import Offset, Offsets
 
 _KEEP_ORDER = ("BiasAdd", "Cast", "ExpandDims", "Reshape", "Squeeze")
+_RECTIFIERS = ("Relu", "Relu6")
 
 
 class Traced:
@@ -33,6 +34,12 @@ class Traced:
         size = uses[0].shape[0] * uses[0].shape[2]
         fits = all(e.uses == len(uses) and e.variable.shape.num_elements() == size for e in first)
         return first if is_shared and fits else []
+
+    def is_rectified(self, node: Node) -> bool:
+        """Returns whether the model uses only the positive part of a node's output."""
+        readers = self._offsets.readers[value := node.outputs[0]]
+        is_output = value in self.graph.ends[1]
+        return bool(readers) and not is_output and all(n.type in _RECTIFIERS for n in readers)
 
     def chain(self, use: LinearMap, level_of: Mapping[tf.Operation, int]) -> list[Node]:
         """Returns a product, and the ops after it that only scale it and add to it."""

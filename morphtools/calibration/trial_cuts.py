@@ -64,10 +64,10 @@ class TrialCuts:
     ) -> Iterator[tuple[Any, np.ndarray]]:
         use = self._given.maps[key][0]
         change = -use.matrices(np.asarray(use.variable.numpy(), np.float32)) * goes[..., None]
-        seconds = moments.second(centred=self.has_offset(key))[0]
+        seconds = moments.second(centred=self.has_offset(key))
         for second, gone, part in zip(seconds, goes, change, strict=True):
             lost = second[np.ix_(~gone, gone)] @ -part[gone]
-            part[~gone] = regression.ridge(second[np.ix_(~gone, ~gone)], lost, DAMPING)
+            part[~gone] = regression.ridge(second[np.ix_(~gone, ~gone)], DAMPING)(lost)
         yield use.variable, use.kernel(change)
         for offset in self._offsets[key]:
             moved = moments.means()[0] @ change

@@ -50,7 +50,7 @@ class MomentsTest(tf.test.TestCase):
             moments.add(x[:, rows], y[:, rows])
         for centred in (False, True):
             a = x - centred * x.mean(1, keepdims=True)
-            xx, xy = moments.second(centred)
+            xx, xy = moments.second(centred), moments.cross(centred)
             self.assertAllClose(xx, a.swapaxes(1, 2) @ a / 2500, atol=1e-4)
             self.assertAllClose(xy, a.swapaxes(1, 2) @ y / 2500, atol=1e-4)
 

@@ -82,6 +82,19 @@ class RefitTest(parameterized.TestCase, tf.test.TestCase):
         result = prune(model, 0.5, data=noise(100, 5, 5, 5))
         self.assertLess(error(model, result.model, noise(20, 5, 5, 5, seed=1)), 1e-4)
 
+    @parameterized.parameters(1.0, -1.0)
+    def test_nothing_is_spent_on_errors_that_a_relu_hides(self, gamma):
+        maker, reader = layers.Dense(2, "relu", name="maker"), layers.Dense(1)
+        norm = layers.BatchNormalization(epsilon=0)
+        model = keras.Sequential([keras.Input((1,)), maker, reader, norm, layers.ReLU()])
+        # The unit that goes is active only where the output is zero with it and without it.
+        maker.set_weights([np.array([[1.0, -1.0]]), np.zeros(2)])
+        reader.set_weights([gamma * np.array([[1.0], [-3.0]]), np.array([-0.2 * gamma])])
+        norm.gamma.assign([gamma])
+        result = prune(model, 0.5, data=noise(2000, 1))
+        self.assertEqual(list(result.structure.kept["maker"]), [0])
+        self.assertLess(error(model, result.model, noise(200, 1, seed=1)), 1e-3)
+
     def test_the_layer_that_matters_less_loses_more(self):
         x = keras.Input((16,))
         a, b = (layers.Dense(4)(layers.Dense(24, "tanh", name=name)(x)) for name in "ab")
