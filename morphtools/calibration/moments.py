@@ -26,8 +26,8 @@ class Moments:
     def add_to_targets(self, x: np.ndarray, change: np.ndarray) -> None:
         """Changes the targets of rows that were taken in."""
         self._flush()
-        self._sums[1] += change.sum(1, np.float64, keepdims=True)
-        self._sums[3] += (x - self._origin).swapaxes(1, 2) @ change
+        self._sums[1] += (total := change.sum(1, np.float64, keepdims=True))
+        self._sums[3] += x.swapaxes(1, 2) @ change - self._origin.swapaxes(1, 2) * total
 
     def means(self) -> tuple[np.ndarray, np.ndarray]:
         """Returns the means of x and y, each as one row."""

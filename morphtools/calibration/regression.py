@@ -1,7 +1,7 @@
 """A ridge regression that changes one kernel, and the bias after it."""
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import numpy as np
 import scipy.linalg
@@ -10,9 +10,12 @@ from morphtools.calibration.moments import Moments
 
 # Penalties to try, in units of the inputs' mean variance.
 _PENALTIES = (1e-3, 1e-2, 0.03, 0.1, 0.3, 1.0, 3.0, 10.0)
-_FIRST_TRIED, _MOST_HELD_OUT_ROWS = 2, 8192
+_FIRST_TRIED = 2
+# Few large products are faster, since BLAS's threads spin for a while after each and hold
+# TensorFlow up. One such block of rows is held out.
+_BLOCK_ROWS = 8192
 # For the fit through a ReLU. Over-relaxation converges for any factor under 2.
-_ROUNDS, _RELAXATION, _KEPT_BYTES = 4, 1.8, 2**30
+_ROUNDS, _RELAXATION, _KEPT_BYTES = 3, 1.8, 2**30
 
 Solution = tuple[np.ndarray, np.ndarray]
 
@@ -35,6 +38,17 @@ class Rows:
         return fitted, (np.clip(fitted, *self.bounds) if self.bounds else self.errors) - fitted
 
 
+def _joined(parts: Sequence[Rows]) -> Rows:
+    """A kernel that is shared may have a ReLU after some of its uses only."""
+    arrays = ((each.inputs, each.errors, *(each.bounds or [each.errors] * 2)) for each in parts)
+    inputs, errors, *bounds = (np.concatenate(each, 1) for each in zip(*arrays, strict=True))
+    return Rows(inputs, errors, (bounds[0], bounds[1]) if any(p.bounds for p in parts) else None)
+
+
+def _count(parts: Sequence[Rows]) -> int:
+    return sum(each.inputs.shape[1] for each in parts)
+
+
 class Regression:
     """Fits the errors that a kernel has before any change.
 
@@ -49,34 +63,45 @@ class Regression:
         self.slope = np.zeros(shape, np.float32)
         self.intercept = np.zeros((shape[0], 1, shape[2]), np.float32)
         self._has_intercept, self._moments = has_intercept, Moments()
+        self._waiting: list[Rows] = []
         self._held_out: list[Rows] = []
         self._rectified: list[Rows] = []
         self._penalty: float | None = None
 
     def add(self, rows: Rows, is_held_out: bool) -> None:
         """Takes in some rows, with the errors that are left under the last solution."""
-        if self.slope.any() or self.intercept.any():
-            fitted = rows.inputs @ self.slope + self.intercept
-            bounds = rows.bounds and (rows.bounds[0] + fitted, rows.bounds[1] + fitted)
-            rows = Rows(rows.inputs, rows.errors + fitted, bounds)
-        if is_held_out:
-            if sum(each.inputs.shape[1] for each in self._held_out) < _MOST_HELD_OUT_ROWS:
-                self._held_out.append(rows)
-            return
+        waiting = self._held_out if is_held_out else self._waiting
+        if _count(waiting) < _BLOCK_ROWS:
+            waiting.append(rows)
+        if _count(self._waiting) >= _BLOCK_ROWS:
+            self._take_in()
+
+    def _take_in(self) -> None:
+        rows, self._waiting = self._before_any_change(self._waiting), []
         self._moments.add(rows.inputs, rows.errors)
         kept = sum(each.inputs.nbytes + 3 * each.errors.nbytes for each in self._rectified)
         if rows.bounds and kept < _KEPT_BYTES:
             self._rectified.append(rows)
 
+    def _before_any_change(self, parts: Sequence[Rows]) -> Rows:
+        rows = _joined(parts)
+        if not self.slope.any() and not self.intercept.any():
+            return rows
+        fitted = rows.inputs @ self.slope + self.intercept
+        bounds = rows.bounds and (rows.bounds[0] + fitted, rows.bounds[1] + fitted)
+        return Rows(rows.inputs, rows.errors + fitted, bounds)
+
     def solve(self) -> None:
         """Updates `slope` and `intercept`."""
+        if self._waiting:
+            self._take_in()
         if self._moments.count and self._penalty != np.inf:
             self._solve(self._moments.second(centred=self._has_intercept))
         self._rectified = []
 
     def _solve(self, second: np.ndarray) -> None:
-        is_tuned = any(each.inputs.shape[1] for each in self._held_out)
-        if is_tuned:
+        if is_tuned := bool(self._held_out):
+            self._held_out = [self._before_any_change(self._held_out)]
             solver = self._tune(second)
         elif self._penalty is not None:
             # The penalty is a prior, so more rows outweigh it.
