@@ -30,7 +30,9 @@ from morphtools.training import data
 config, model = read_config(pathlib.Path("run.yaml")), keras.saving.load_model("model.keras")
 train, _ = load_data(config, model)
 if not isinstance(train, tf.data.Dataset):
-    train = data.Reader(data.as_rows(train, "train"))
+    from morphtools.training import arrays
+
+    train = arrays.Reader(arrays.as_rows(train, "train"))
 training = data.for_training(train, config.batch_size, None)
 batches, steps = iter(training.batches(0, 0)), training.steps_per_epoch
 for _ in range(steps // 2):

@@ -14,6 +14,7 @@ import tensorflow as tf
 from PIL import ExifTags, Image, ImageOps
 
 from morphtools._util import client, files
+from morphtools.cli import plain_jpegs
 from morphtools.errors import MorphtoolsError, first_line, sentence
 from morphtools.keras_compat import keras_hub_layers, libraries
 from morphtools.keras_compat.protocols import Model
@@ -55,20 +56,42 @@ def images(paths: Sequence[str], shape: Shape, rescale: float = 1.0) -> Rows:
     """Returns the files as an array of pixels, from 0 to 255 times `rescale`, read when indexed."""
     # In a bucket each look would be a request.
     is_remote = files.is_remote(paths[0])
-    for path in () if is_remote else paths:
-        with _opened(path):
-            pass
+    plain = set() if is_remote else {path for path in paths if _is_plain_jpeg(path, shape[2])}
 
-    def read(chosen: np.ndarray) -> np.ndarray:
+    def by_pillow(chosen: np.ndarray) -> np.ndarray:
         batch = np.empty((len(chosen), *shape), np.float32)
         with concurrent.futures.ThreadPoolExecutor(_BUCKET_READERS) as pool:
             contents = (pool.map if is_remote else map)(_content, chosen)
             for row, path, content in zip(batch, chosen, contents, strict=True):
                 row[:] = _resized(_decode(path, content, shape[2]), shape)
-        return batch if rescale == 1 else np.multiply(batch, rescale, out=batch)
+        return np.multiply(batch, rescale, out=batch)
+
+    def read(chosen: np.ndarray) -> np.ndarray:
+        is_plain = np.array([path in plain for path in chosen], bool)
+        if not is_plain.any():
+            return by_pillow(chosen)
+        try:
+            batch = plain_jpegs.read(chosen[is_plain], shape, rescale)
+        except tf.errors.OpError:  # Pillow's error names the broken file.
+            return by_pillow(chosen)
+        if is_plain.all():
+            return batch
+        order = np.argsort(~is_plain, kind="stable")
+        return np.concatenate([batch, by_pillow(chosen[~is_plain])])[np.argsort(order)]
 
     digest = functools.partial(_digests, is_remote=is_remote)
     return Rows(np.array(paths, object), read, label=f"{shape} times {rescale}", digest=digest)
+
+
+def _is_plain_jpeg(path: str, channels: int) -> bool:
+    """Returns whether the file's pixels are shown as they are stored. Raises if it is no image."""
+    with _opened(path) as image:
+        is_plain = image.format == "JPEG" and image.mode in ("L", _MODES[channels])
+        return is_plain and channels < 4 and not _is_turned(image)
+
+
+def _is_turned(image: Image.Image) -> bool:
+    return image.getexif().get(ExifTags.Base.Orientation, 1) != 1
 
 
 def _content(path: str) -> bytes:
@@ -102,7 +125,7 @@ def _opened(path: str, content: bytes | None = None) -> Iterator[Image.Image]:
 def _decode(path: str, content: bytes, channels: int) -> np.ndarray:
     with _opened(path, content) as image:
         image.load()
-        if image.getexif().get(ExifTags.Base.Orientation, 1) != 1:
+        if _is_turned(image):
             ImageOps.exif_transpose(image, in_place=True)
         if image.mode.startswith(("I", "F")):
             image = _in_8_bits(image)

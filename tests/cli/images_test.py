@@ -5,7 +5,7 @@ from unittest import mock
 import numpy as np
 import tensorflow as tf
 from absl.testing import parameterized
-from PIL import Image
+from PIL import ExifTags, Image, ImageOps
 
 import morphtools as mt
 from morphtools._util import listing
@@ -66,6 +66,32 @@ class DecodingTest(parameterized.TestCase, tf.test.TestCase):
         noise = np.random.default_rng(0).integers(256, size=(30, 20, 3), dtype="uint8")
         pixels = self.read(Image.fromarray(noise), "a.png", (7, 9, 3))
         self.assertAllClose(pixels, tf.image.resize(noise, (7, 9)))
+
+    @parameterized.product(channels=(1, 3, 4), rescale=(1, 0.5))
+    def test_a_batch_of_jpegs_and_other_files_is_what_pillow_shows(self, channels, rescale):
+        rng, folder = np.random.default_rng(0), pathlib.Path(self.create_tempdir())
+        turned = Image.Exif()
+        turned[ExifTags.Base.Orientation] = 6
+        kinds = [
+            ("a.png", "RGB", {}),
+            ("b.jpg", "RGB", {}),
+            ("c.jpg", "RGB", {"exif": turned}),
+            ("d.jpg", "L", {}),
+            ("e.jpg", "CMYK", {}),
+            (os.fsdecode(b"caf\xe9.jpg"), "RGB", {"progressive": True, "subsampling": 0}),
+        ]
+        paths, expected = [str(folder / name) for name, _, _ in kinds], []
+        for path, (_, mode, options) in zip(paths, kinds, strict=True):
+            noise = rng.integers(256, size=(*rng.integers(9, 40, 2), 3), dtype="uint8")
+            Image.fromarray(noise).convert(mode).save(path, **options)
+            with Image.open(path) as saved:
+                shown = ImageOps.exif_transpose(saved).convert(
+                    {1: "L", 3: "RGB", 4: "RGBA"}[channels]
+                )
+            expected.append(rescale * tf.image.resize(np.atleast_3d(shown), (11, 13)))
+        found = image_decoding.images(paths, (11, 13, channels), rescale)
+        self.assertAllClose(found[:], np.stack(expected), atol=1e-3)
+        self.assertAllClose(found[3:4], np.stack(expected[3:4]), atol=1e-3)
 
     def test_resuming_decodes_nothing_that_it_skips(self):
         path = os.path.join(self.create_tempdir(), "a.png")
