@@ -15,7 +15,7 @@ _FIRST_TRIED = 2
 # TensorFlow up. One such block of rows is held out.
 _BLOCK_ROWS = 8192
 # For the fit through a ReLU. Over-relaxation converges for any factor under 2.
-_ROUNDS, _RELAXATION, _KEPT_BYTES = 3, 1.8, 2**30
+_ROUNDS, _RELAXATION, _KEPT_BYTES = 4, 1.8, 2**30
 
 Solution = tuple[np.ndarray, np.ndarray]
 

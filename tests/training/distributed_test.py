@@ -49,6 +49,18 @@ class StepTest(parameterized.TestCase, tf.test.TestCase):
             )
         )
 
+    def test_a_model_pruned_from_data_traces_under_a_tpu_strategy(self):
+        strategy = devices.tracing_tpu_strategy()
+        with strategy.scope():
+            model = catalogue.build("residual")
+            model.compile("sgd", "mse")
+        small = mt.prune(model, 0.7, data=kit.inputs_for(model, 20), verbose=False).model
+        self.assertIs(small.distribute_strategy, strategy)
+        self.assertLess(small.count_params(), model.count_params())
+        loop, _, feeder = steps.before_the_cut(small)
+        traced = loop.train_steps.get_concrete_function(feeder.batches, tf.constant(4))
+        self.assertIn("TPUReplicateMetadata", all_ops(traced.graph))
+
     def test_many_steps_for_each_call_under_xla_and_one_trace(self):
         def shrink(**options):
             keras.utils.set_random_seed(0)
