@@ -57,9 +57,11 @@ class ShippingTest(parameterized.TestCase):
         content = converter.convert()
         tensors = Interpreter(model_content=content).get_tensor_details()
         self.assertGreater(np.mean([each["dtype"] == np.int8 for each in tensors]), 0.4)
-        # Five of the 255 levels on average. Attention, pruned or not, has single larger errors.
-        errors = np.abs(shipping.outputs(content, x) - expected)
-        self.assertLess(errors.mean(), np.ptp(expected) / 50)
+        errors = np.abs(shipping.outputs(content, x) - expected) / np.ptp(expected)
+        self.assertLess(errors.mean(), 0.02)
+        # Attention, pruned or not, has single larger errors.
+        if name != "transformer":
+            self.assertLess(errors.max(), 0.05)
 
     @parameterized.parameters("jax", "torch")
     def test_stock_layers_load_under_another_backend(self, backend):
