@@ -68,7 +68,7 @@ def main() -> None:
         return measure(arguments.data, name, float(budget), int(count[0]) if count else None)
     runs = [(name, budget, None) for name, budgets in BUDGETS.items() for budget in budgets]
     # A tenth of the calibration data, and ten times it, show how time and memory grow.
-    for name, budget, examples in [*runs, ("resnet18", 0.7, 50), ("distilbert", 0.3, 5120)]:
+    for name, budget, examples in [*runs, ("resnet18", 0.5, 50), ("distilbert", 0.3, 5120)]:
         if not rows(way="morphtools", model=name, budget=budget, examples=examples):
             run = ",".join(str(each) for each in (name, budget, examples) if each)
             command = ["-m", "benchmarks.one_shot.ours", str(arguments.data), "--only", run]
