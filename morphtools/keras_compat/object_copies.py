@@ -75,7 +75,7 @@ class Copier:
             return types.MethodType(self.copy(thing.__func__), self.copy(thing.__self__))
         if isinstance(thing, weakref.ref):
             return weakref.ref(self.copy(thing()))
-        if isinstance(thing, tf.types.experimental.PolymorphicFunction):
+        if _is_tf_function(thing):
             return tf_internals.function_like(thing, self.copy(thing.python_function))
         if isinstance(thing, functools.partial):
             twin = type(thing)(*self.copy((thing.func, *thing.args)), **self.copy(thing.keywords))
@@ -173,7 +173,7 @@ class Copier:
             return [thing.func, thing.args, thing.keywords]
         if isinstance(thing, weakref.ref):
             return [thing()]
-        if isinstance(thing, tf.types.experimental.PolymorphicFunction):
+        if _is_tf_function(thing):
             return [thing.python_function]
         return list(getattr(thing, "__dict__", {}).values())
 
@@ -188,3 +188,8 @@ def _content(cell: types.CellType) -> list[object]:
 def _is_slotted_mapping(thing: object) -> bool:
     """Returns whether this is a mapping such as tf_keras keeps its reference counts in."""
     return isinstance(thing, MutableMapping) and hasattr(thing, "_storage")
+
+
+def _is_tf_function(thing: object) -> bool:
+    # The class derives from a protocol, whose `isinstance` lists its members on every call.
+    return issubclass(type(thing), tf.types.experimental.PolymorphicFunction)

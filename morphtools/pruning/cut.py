@@ -21,7 +21,7 @@ from morphtools.pruning.result import Result, Spending
 from morphtools.selection.analysis import Analysis
 from morphtools.selection.budgets import Limit
 from morphtools.selection.ranking import Ranking
-from morphtools.surgery import bias_correction
+from morphtools.surgery import bias_correction, proof
 from morphtools.surgery.gate_edits import Ungating
 from morphtools.surgery.surgery import Surgery
 
@@ -44,7 +44,8 @@ def cut(
     graph, channels = analysis.graph, analysis.channels
     ungating = Ungating(graph, channels, keep)
     surgery = Surgery(graph, channels, keep, ungating.edits)
-    surgery.proven  # noqa: B018
+    if graph.code:
+        surgery.proven  # noqa: B018
     if dead is not None:
         # If the model does not run, the comparison of the outputs says so.
         with contextlib.suppress(tf.errors.OpError):
@@ -52,6 +53,11 @@ def cut(
     ungating.fold(surgery)
     inputs = noise(graph, _COMPARED_EXAMPLES, seed=1) if inputs is None else inputs
     before = _outputs(graph.model, inputs) if compares else []
+    run = proof.RunShapes()
+    try:
+        after = before and _outputs(surgery.model, inputs, run)
+    finally:
+        surgery.prove(run)
 
     counts = channels.counts(keep)
     timing = timed.timing_of(analysis, keep, limits, surgery.model)
@@ -62,7 +68,7 @@ def cut(
         cost_after=analysis.cost(counts),
         budget=limits[0].budget if limits else None,
         frozen=analysis.frozen,
-        output_shift=_shift(before, before and _outputs(surgery.model, inputs)),
+        output_shift=_shift(before, after),
         costs={each.name: Spending(each.full, each.cost(counts), each.budget) for each in limits},
         score=analysis.ranking.name,
         timing=timing,
@@ -70,11 +76,11 @@ def cut(
     return result, surgery
 
 
-def _outputs(model: Model, inputs: Any) -> list[np.ndarray]:
+def _outputs(model: Model, inputs: Any, visit: replay.Visitor = replay.invoke) -> list[np.ndarray]:
     internals = libraries.of(model)
     try:
         with internals.stateless():
-            tensors = keras.tree.flatten(replay.run(model, inputs))
+            tensors = keras.tree.flatten(replay.run(model, inputs, visit))
     except tf.errors.OpError as error:
         warnings.warn(
             f"Model {model.name!r} does not run on this device with made-up inputs, so how far the "

@@ -1,9 +1,10 @@
-"""Compares a second trace, made after a cut, with what the cut was planned to give."""
+"""Compares a second trace or a run, made after a cut, with what the cut was planned to give."""
 
 import collections
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+import keras
 import numpy as np
 import tensorflow as tf
 
@@ -11,9 +12,34 @@ from morphtools.frontend.calls import Call
 from morphtools.frontend.keras_adapter import KerasGraph
 from morphtools.graph.flat import PRODUCT_OPS, Node, all_nodes
 from morphtools.graph.shape_arithmetic import fold
-from morphtools.keras_compat import libraries
+from morphtools.keras_compat import layer_kinds, libraries, replay
+from morphtools.keras_compat.protocols import Layer
 from morphtools.surgery.editor import Editor
 from morphtools.surgery.edits import Shapes
+
+
+class RunShapes:
+    """A visitor for `replay.run` that notes the shapes, after the batch, which each layer gives."""
+
+    def __init__(self) -> None:
+        self._seen: dict[int, set[Any]] = collections.defaultdict(set)
+
+    def __call__(self, layer: Layer, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
+        outputs = replay.invoke(layer, name, args, kwargs)
+        tensors = (each for each in keras.tree.flatten(outputs) if isinstance(each, tf.Tensor))
+        self._seen[id(layer)].update(tuple(each.shape)[1:] for each in tensors)
+        return outputs
+
+    def are_as_planned(self, graph: KerasGraph, shapes: Shapes, editor: Editor) -> bool:
+        """Returns whether all layers are stock ones whose copies gave the planned shapes."""
+        activated = (c.layer for c in graph.calls if getattr(c.layer, "activation", None))
+        if graph.code or not all(map(layer_kinds.activation, activated)):
+            return False
+        return all(
+            shapes.of(value)[1:] in self._seen[id(editor.copies.get(id(call.layer)))]
+            for call in graph.calls
+            for value in call.outputs
+        )
 
 
 def names(graph: KerasGraph, editor: Editor) -> dict[int, str]:

@@ -100,6 +100,11 @@ class Surgery:
             raise self._failure(f"a second trace of {name!r} differs from what was planned")
         return after
 
+    def prove(self, run: proof.RunShapes) -> None:
+        """Raises unless the cut is as planned. For stock layers, a run can take a trace's place."""
+        if not run.are_as_planned(self._graph, self._cut.shapes, self._editor):
+            self.proven  # noqa: B018
+
     def _failure(self, cause: str) -> RebuildError:
         return RebuildError(
             f"Model {self._graph.name!r} cannot be copied at the chosen widths: {cause}. Leave "
