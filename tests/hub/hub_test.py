@@ -34,7 +34,8 @@ class HubTest(parameterized.TestCase, tf.test.TestCase):
         seen, unseen = images[:40], images[40:]
         expected = model.predict(unseen, verbose=0)
         # The last stage has too few positions here to be refitted.
-        keep = [f"res_net_backbone/stack{i}_block{j}_1_conv" for i in (2, 3) for j in (0, 1)]
+        backbone = model.backbone.name
+        keep = [f"{backbone}/stack{i}_block{j}_1_conv" for i in (2, 3) for j in (0, 1)]
         keep += [name.replace("_1_conv", "_2_conv") for name in keep]
 
         result = mt.prune(model, 0.85, data=seen, keep=keep, verbose=False)
