@@ -1,4 +1,4 @@
-"""Reads a text file with one example on each line."""
+"""Reads a text file with one example on each line, or a table of texts and labels."""
 
 import io
 import re
@@ -9,11 +9,25 @@ from morphtools._util import files
 from morphtools.errors import MorphtoolsError
 
 SUFFIXES = (".txt", ".text", ".tsv")
-_LABELLED = re.compile(r"(.*)\t *(\d+)")
+_LABEL = re.compile(r"\d+(\.0*)?")
+_QUOTED = re.compile(r'"((?:[^"]|"")*)"')
+_OTHER_SEPARATOR = re.compile(r'.*[,;]"?\d+"?|"?\d+"?[,;]\S.*')
+_EXPECTED = "Expected a text, a tab and a whole number on each line, or the texts alone."
 
 
 def read(path: files.Location) -> tuple[np.ndarray, np.ndarray | None]:
-    """Returns the texts, and the labels if every line ends in a tab and a whole number."""
+    """Returns the texts, and their labels if the file is a table."""
+    lines = _lines(path)
+    body = list(lines.values())[1:] or list(lines.values())
+    if 2 * sum("\t" in line.strip() for line in body) > len(body):
+        return _table(path, lines)
+    if all(_OTHER_SEPARATOR.fullmatch(line.strip()) for line in body):
+        raise MorphtoolsError(f"{path} has commas or semicolons between its columns. {_EXPECTED}")
+    return np.array([line.strip() for line in lines.values()], object), None
+
+
+def _lines(path: files.Location) -> dict[int, str]:
+    """Returns the lines that are not blank, by their numbers."""
     try:
         with files.reworded(f"Cannot read {path}"), files.open_to_read(path) as file:
             text = file.read().decode("utf-8-sig")
@@ -21,12 +35,26 @@ def read(path: files.Location) -> tuple[np.ndarray, np.ndarray | None]:
         raise MorphtoolsError(f"{path} is not UTF-8 text: {error}. Save it as UTF-8.") from error
     if "\0" in text:
         raise MorphtoolsError(f"{path} is not UTF-8 text: it holds zero bytes. Save it as UTF-8.")
-    lines = [line.strip() for line in io.StringIO(text, None) if line.strip()]
+    lines = {at: line for at, line in enumerate(io.StringIO(text, None), 1) if line.strip()}
     if not lines:
         raise MorphtoolsError(f"{path} is empty. Expected one example on each line.")
-    matches = [_LABELLED.fullmatch(line) for line in lines]
-    # The first line may name the columns.
-    if not all(matches[1:]) or not any(matches):
-        return np.array(lines, object), None
-    texts, labels = zip(*(match.groups() for match in matches if match), strict=True)
-    return np.array([each.strip() for each in texts], object), np.array(labels, int)
+    return lines
+
+
+def _table(path: files.Location, lines: dict[int, str]) -> tuple[np.ndarray, np.ndarray]:
+    rows = {at: list(map(_cell, line.strip().split("\t"))) for at, line in lines.items()}
+    first = min(rows)
+    if len(rows) > 1 and not any(map(_LABEL.fullmatch, rows[first])):
+        del rows[first]  # It names the columns.
+    column = max((-1, 0), key=lambda i: sum(bool(_LABEL.fullmatch(r[i])) for r in rows.values()))
+    for at, row in rows.items():
+        if len(row) != 2 or not _LABEL.fullmatch(row[column]):
+            raise MorphtoolsError(f"{path}, line {at}, reads {lines[at].strip()!r}. {_EXPECTED}")
+    texts = [row[column + 1] for row in rows.values()]
+    return np.array(texts, object), np.array([int(float(row[column])) for row in rows.values()])
+
+
+def _cell(text: str) -> str:
+    # Not the csv module: in data sets that quote nothing, a text may open with a quotation mark.
+    quoted = _QUOTED.fullmatch(text.strip())
+    return (quoted[1].replace('""', '"') if quoted else text).strip()
