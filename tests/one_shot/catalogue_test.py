@@ -16,7 +16,8 @@ class CatalogueTest(parameterized.TestCase, tf.test.TestCase):
     @parameterized.named_parameters(CASES)
     def test_data_brings_the_outputs_closer(self, name, library):
         model = catalogue.build(name, library=library)
-        before, fresh = snapshot(model), kit.inputs_for(model, 64, seed=1)
+        # The errors are heavy-tailed, so a few examples could hide a gain of some percent.
+        before, fresh = snapshot(model), kit.inputs_for(model, 1024, seed=1)
         result = mt.prune(model, 0.8, data=kit.inputs_for(model, 128), verbose=False)
         plain = mt.prune(model, structure=result.structure)
         self.assertEqual(snapshot(model), before)
