@@ -18,16 +18,17 @@ _EXPECTED = "Expected a text, a tab and a whole number on each line, or the text
 def read(path: files.Location) -> tuple[np.ndarray, np.ndarray | None]:
     """Returns the texts, and their labels if the file is a table."""
     lines = _lines(path)
-    body = list(lines.values())[1:] or list(lines.values())
-    if 2 * sum("\t" in line.strip() for line in body) > len(body):
+    texts = list(lines.values())
+    body = texts[1:] or texts  # The first line may be a header.
+    if 2 * sum("\t" in line for line in body) > len(body):
         return _table(path, lines)
-    if all(_OTHER_SEPARATOR.fullmatch(line.strip()) for line in body):
+    if all(map(_OTHER_SEPARATOR.fullmatch, body)):
         raise MorphtoolsError(f"{path} has commas or semicolons between its columns. {_EXPECTED}")
-    return np.array([line.strip() for line in lines.values()], object), None
+    return np.array(texts, object), None
 
 
 def _lines(path: files.Location) -> dict[int, str]:
-    """Returns the lines that are not blank, by their numbers."""
+    """Returns the lines that are not blank, stripped, by their numbers."""
     try:
         with files.reworded(f"Cannot read {path}"), files.open_to_read(path) as file:
             text = file.read().decode("utf-8-sig")
@@ -35,21 +36,21 @@ def _lines(path: files.Location) -> dict[int, str]:
         raise MorphtoolsError(f"{path} is not UTF-8 text: {error}. Save it as UTF-8.") from error
     if "\0" in text:
         raise MorphtoolsError(f"{path} is not UTF-8 text: it holds zero bytes. Save it as UTF-8.")
-    lines = {at: line for at, line in enumerate(io.StringIO(text, None), 1) if line.strip()}
+    lines = {at: line.strip() for at, line in enumerate(io.StringIO(text, None), 1) if line.strip()}
     if not lines:
         raise MorphtoolsError(f"{path} is empty. Expected one example on each line.")
     return lines
 
 
 def _table(path: files.Location, lines: dict[int, str]) -> tuple[np.ndarray, np.ndarray]:
-    rows = {at: list(map(_cell, line.strip().split("\t"))) for at, line in lines.items()}
+    rows = {at: list(map(_cell, line.split("\t"))) for at, line in lines.items()}
     first = min(rows)
     if len(rows) > 1 and not any(map(_LABEL.fullmatch, rows[first])):
         del rows[first]  # It names the columns.
     column = max((-1, 0), key=lambda i: sum(bool(_LABEL.fullmatch(r[i])) for r in rows.values()))
     for at, row in rows.items():
         if len(row) != 2 or not _LABEL.fullmatch(row[column]):
-            raise MorphtoolsError(f"{path}, line {at}, reads {lines[at].strip()!r}. {_EXPECTED}")
+            raise MorphtoolsError(f"{path}, line {at}, reads {lines[at]!r}. {_EXPECTED}")
     texts = [row[column + 1] for row in rows.values()]
     return np.array(texts, object), np.array([int(float(row[column])) for row in rows.values()])
 

@@ -44,7 +44,7 @@ def cut(
     graph, channels = analysis.graph, analysis.channels
     ungating = Ungating(graph, channels, keep)
     surgery = Surgery(graph, channels, keep, ungating.edits)
-    if graph.code:
+    if graph.code:  # The user's code is proved before anything runs it.
         surgery.proven  # noqa: B018
     if dead is not None:
         # If the model does not run, the comparison of the outputs says so.
@@ -56,7 +56,7 @@ def cut(
     run = proof.RunShapes()
     try:
         after = before and _outputs(surgery.model, inputs, run)
-    finally:
+    finally:  # A run that fails is traced too, which names the cause.
         surgery.prove(run)
 
     counts = channels.counts(keep)
