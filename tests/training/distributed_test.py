@@ -219,6 +219,18 @@ class JobTest(tf.test.TestCase):
         self.assertLessEqual(kit.count_flops(small), 0.4 * kit.count_flops(job.model()))
         self.assertLess(np.mean((small(x) - y) ** 2), 0.5 * y.var())
 
+    def test_two_workers_refit_and_learn_one_model_with_no_labels(self):
+        self.config.write_text(CONFIG.replace("job:data", "job:examples") + "out: out")
+        self.assertIn("the given model teaches", "".join(map(self.finish, self.start_workers())))
+        chief, other = (json.loads((self.folder / f"{i}.json").read_text()) for i in range(2))
+        self.assertEqual((chief["kept"], chief["weights"]), (other["kept"], other["weights"]))
+
+        self.assertEqual(run("shrink", self.config, "--out", self.folder / "alone")[0], 0)
+        together, alone = (mt.load(self.folder / name / "model.keras") for name in ("out", "alone"))
+        self.assertEqual(*([w.shape for w in each.weights] for each in (together, alone)))
+        outputs = np.asarray(alone(job.examples()))
+        self.assertLess(np.var(together(job.examples()) - outputs), 0.05 * outputs.var())
+
     def test_tpu_config_with_every_path_in_a_bucket(self):
         path = ROOT / "configs/tpu_v5e.yaml"
         self.assertEqual(read_config(path).out, "gs://your-bucket/shrunk")

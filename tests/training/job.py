@@ -37,6 +37,10 @@ def data():
     return x, x[:, :2]
 
 
+def examples():
+    return data()[0]
+
+
 def wrap(name, before=lambda *_: None, after=lambda _: None):
     owner, _, attribute = name.rpartition(".")
     original = getattr(pkgutil.resolve_name(owner), attribute)
