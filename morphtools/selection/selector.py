@@ -1,6 +1,7 @@
 """Chooses which channels to keep: the alive ones, or the best that fit some budgets."""
 
 import bisect
+import copy
 import itertools
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
@@ -8,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from morphtools.costs.registry import COSTS
-from morphtools.selection import budgets, masks
+from morphtools.selection import bottlenecks, budgets, masks
 from morphtools.selection.allowed_widths import Widths
 from morphtools.selection.analysis import Analysis
 from morphtools.selection.budgets import Limit
@@ -62,6 +63,14 @@ class Selector:
             most = budgets.absolute(given, full, COSTS[name].unit, lowest, condition, advice)
             limits.append(Limit(name, cost, full, min(most, full)))
         return limits
+
+    def sparing_bottlenecks(self, limits: Sequence[Limit]) -> "Selector":
+        """Returns a selector that leaves thin bottlenecks near their widths in an even cut."""
+        spared = copy.copy(self)
+        spared.widths = copy.copy(self.widths)
+        families = bottlenecks.families_of(self._analysis)
+        spared.widths.floors = bottlenecks.floors(families, self.widths, limits)
+        return spared
 
     def alive(self, scores: np.ndarray) -> np.ndarray:
         """Keeps the channels that score above the threshold, and as few others as it can."""

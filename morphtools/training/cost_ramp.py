@@ -1,8 +1,8 @@
 """Brings the cost down a ramp to the budget, by choosing channels to fade."""
 
 import dataclasses
-import functools
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -73,6 +73,7 @@ class CostRamp:
         # A budget of time is tried out now, so that the ramp ends where it holds.
         is_timed = is_measured(*target.costs)
         self.limits = self._fit(self.ranks)[1] if is_timed else self._selector.limits()
+        self._on_the_way = self._selector_for(self.limits)
         self._has_work = any(each.budget < each.full for each in self.limits)
         if self.strength and not self._has_work:
             self.strength.stop()
@@ -135,7 +136,7 @@ class CostRamp:
         if is_last:
             keep = self._fit(scores)[0]
         else:
-            keep = self._selector.approach(scores, self.keep, self._ramp(step))
+            keep = self._on_the_way.approach(scores, self.keep, self._ramp(step))
         self.ranks[self.keep] = scores[self.keep]
         self.keep = self._workers.agree(keep)
         self.costs.append((step, self.cost))
@@ -152,8 +153,13 @@ class CostRamp:
             self.strength.stop()
 
     def _fit(self, scores: np.ndarray) -> tuple[np.ndarray, list[Limit]]:
-        fit = functools.partial(self._selector.fit, scores, self.keep)
+        def fit(limits: Sequence[Limit]) -> np.ndarray:
+            return self._selector_for(limits).fit(scores, self.keep, limits)
+
         return timed.settle(self._analysis, self._selector, fit)
+
+    def _selector_for(self, limits: Sequence[Limit]) -> Selector:
+        return self._selector.sparing_bottlenecks(limits) if self.saliency else self._selector
 
     def _ramp(self, step: int) -> list[Limit]:
         progress = step / self._ramp_steps
