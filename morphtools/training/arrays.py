@@ -154,8 +154,12 @@ class Reader:
 
         quiet = tf.autograph.experimental.do_not_convert(batch)
         # Only decoding is worth threads, each of which holds a batch.
-        threads = tf.data.AUTOTUNE if any(each.is_streamed for each in self._leaves) else None
-        return shared_by_workers(indices.map(quiet, threads))
+        if any(each.is_streamed for each in self._leaves):
+            return shared_by_workers(indices.map(quiet, tf.data.AUTOTUNE))
+        options = tf.data.Options()
+        # Closing a tuned iterator can block until the tuner next wakes, for up to a minute.
+        options.autotune.enabled = False
+        return shared_by_workers(indices.map(quiet).with_options(options))
 
 
 def shared_by_workers(dataset: tf.data.Dataset) -> tf.data.Dataset:
