@@ -3,6 +3,7 @@
 import math
 from typing import Any
 
+import numpy as np
 import tensorflow as tf
 
 from morphtools.errors import MorphtoolsError, check_amount
@@ -14,6 +15,10 @@ from morphtools.training.loop import Loop
 _USUAL = 0.01
 # Below this share a model has much to learn anew, and the rate rises, up to so many times.
 _DEEP_CUT, _MOST_RISE = 0.25, 3
+# A step as a share of a kernel's entries: the first over the share that is left, up to the second.
+_RELATIVE, _MOST_RELATIVE = 0.03, 0.3
+# A shorter run does not recover from such steps, and gets its share of them.
+_LONG_STEPS, _LONG_EXAMPLES = 1000, 128_000
 _WARMUP_SHARE = 0.05
 # What the default optimizer takes over from the model's own.
 _INHERITED = (
@@ -29,6 +34,21 @@ _RISE, _FORGOTTEN = 0.25, 0.05
 def usual(share: float) -> float:
     """Returns the rate for a model that bears any, of which `share` of the cost is to be left."""
     return _USUAL * _DEEP_CUT / min(max(share, _DEEP_CUT / _MOST_RISE), _DEEP_CUT)
+
+
+def by_kernels(model: Model, share: float, steps: int, batch_size: int) -> float | None:
+    """Returns a rate over the usual one, if a trained batch-norm net's kernels have grown large.
+
+    A batch norm undoes a kernel's scale, so only a step's size against the kernel's counts.
+    """
+    norms = filter(layer_kinds.is_batch_norm, libraries.sublayers(model))
+    kernels = [each.numpy() for each in model.trainable_weights if len(each.shape) > 1]
+    if not kernels or not bears_any(model) or not all(each.trainable for each in norms):
+        return None
+    size = np.median([np.sqrt(np.mean(np.square(each, dtype=float))) for each in kernels])
+    length = min(1, steps / _LONG_STEPS, steps * batch_size / _LONG_EXAMPLES)
+    rate = float(size) * length * _RELATIVE / max(share, _RELATIVE / _MOST_RELATIVE)
+    return rate if rate > usual(share) else None
 
 
 def given_optimizer(model: Model, optimizer: Any, learning_rate: float | None) -> Optimizer | None:

@@ -9,11 +9,12 @@ from morphtools.frontend import keras_adapter
 from morphtools.keras_compat.protocols import Model
 from morphtools.options import parse_options
 from morphtools.selection.analysis import by_weights
-from morphtools.selection.scores import MIXED
+from morphtools.selection.scores import MIXED, choose
 from morphtools.selection.target import Target
 from morphtools.surgery import holds, obstacles, optimizer_state
 from morphtools.training import (
     callbacks,
+    data,
     data_checks,
     fingerprints,
     learning_rate,
@@ -118,6 +119,7 @@ class Plan:
         self.copying = model_copies.working_copy(self.given, with_gates=score == "gate")
         self._choose_by(method, holds.pinned(self.copying.proven, strict=True))
         self.limits = self.ramp.limits
+        self._share = min(each.budget / (each.full or 1) for each in self.limits)
         self._optimizer = self._given_optimizer()
         self.losses = self._try_the_data()
         if self.ramp.strength:
@@ -133,9 +135,11 @@ class Plan:
         settings, channels = self.settings, self.analysis.is_prunable.sum()
         is_rushed = channels > max(_MANY_CHANNELS, _CHANNELS_PER_STEP * self.steps_before_cut)
         is_open = settings.method is None and settings.score is None and not self._why_no_refit()
-        is_better = is_open and is_rushed and self.losses is not None and self.losses.show_skill
+        is_trained = not self.imitates and self.losses is not None and self.losses.show_skill
+        is_better = is_open and is_rushed and is_trained
         refits = self.imitates or settings.method == "refit" or is_better
-        return {"refits": bool(refits), "inherits": True, "rate": None}
+        rate = self._rate_by_kernels() if is_trained and self.method == "saliency" else None
+        return {"refits": bool(refits), "inherits": True, "rate": rate}
 
     def examples(self) -> list[Any]:
         """Returns batches of what the model is called on, to rank and refit by."""
@@ -158,8 +162,7 @@ class Plan:
         """Returns the optimizer whose settings the run uses."""
         if self._optimizer is not None:
             return self._optimizer
-        share = min(each.budget / (each.full or 1) for each in self.limits)
-        rates = self.settings.learning_rate, choices["rate"], learning_rate.usual(share)
+        rates = self.settings.learning_rate, choices["rate"], learning_rate.usual(self._share)
         is_set = callbacks.set_the_rate(self.settings.fitting.callbacks, self.model)
         peak = next(each for each in rates if each is not None)
         steps = None if is_set else self.steps
@@ -185,6 +188,13 @@ class Plan:
             # The other workers may each read a part of the data.
             **(self.feed.identity() if Workers(self.model.distribute_strategy).is_chief else {}),
         }
+
+    def _rate_by_kernels(self) -> float | None:
+        """Returns None unless each layer that can shrink has a batch norm."""
+        if choose(self.analysis.network, self._options, mixes=True) != "gamma":
+            return None
+        size = data.size_of(self.feed.element) * self.model.distribute_strategy.num_replicas_in_sync
+        return learning_rate.by_kernels(self.model, self._share, self.steps, size)
 
     def _example_shapes(self) -> Any:
         """Returns those of the model's inputs in training, or None if it is never called there."""

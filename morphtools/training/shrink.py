@@ -85,8 +85,8 @@ def shrink(
         optimizer: Its settings are used, in a new optimizer. The default is Adam with a warm-up
             and a cosine decay, not the model's own, whose schedule has usually run out. It takes
             over that one's moving average, gradient accumulation and clipping.
-        learning_rate: The peak rate of that default optimizer. Unless given it is 0.01, up to 0.03
-            for a budget under a quarter, or lower where a short probe shows the need.
+        learning_rate: The peak rate of that default optimizer. Unless given it is 0.01, higher
+            for a deep cut, or lower where a short probe shows the need.
         batch_size: The batch size for arrays, over all replicas. Unless given it is 64, or with no
             labels 16 for each replica.
         steps_per_epoch: Needed for a generator, and for a dataset that repeats forever.
