@@ -29,6 +29,8 @@ _TRIED = [_USUAL * 2.0**power for power in range(-9, 1)]
 _STEPS_AT_EACH, _JUDGED_BATCHES, _MARGIN = 2, 2, 4
 # A rise counts once it is this share of the loss, and that of a constant predictor's.
 _RISE, _FORGOTTEN = 0.25, 0.05
+# And it has to last for so many rates: Adam's first steps jolt a model, whatever their size.
+_LASTING = 3
 
 
 def usual(share: float) -> float:
@@ -96,7 +98,7 @@ def bears_any(model: Model) -> bool:
 def probe(
     loop: Loop, batches: tf.data.Dataset, judged: tf.data.Dataset, constant_loss: float
 ) -> float | None:
-    """Trains while it doubles the rate, until the loss rises, and returns a rate well under that.
+    """Trains while it doubles the rate, until the loss stays up, and returns a rate well under.
 
     Args:
         loop: Its optimizer has a rate that can be set. Its model is put back afterwards.
@@ -115,14 +117,16 @@ def probe(
     rest = client_batches.distributed(loop.model.distribute_strategy, batches)
     try:
         least = loop.evaluate(judged).get("loss", math.nan)
+        harmful: list[float] = []
         for rate in _TRIED if math.isfinite(least) else ():
             optimizer.learning_rate.assign(rate)
             loop.take_steps(rest, _STEPS_AT_EACH, one_by_one=True)
             loss = loop.evaluate(judged)["loss"]
-            if not loss <= least + max(_RISE * abs(least), _FORGOTTEN * constant_loss):
-                return rate / _MARGIN
-            least = min(least, loss)
-        return None
+            is_back = loss <= least + max(_RISE * abs(least), _FORGOTTEN * constant_loss)
+            harmful, least = ([], min(least, loss)) if is_back else ([*harmful, rate], least)
+            if len(harmful) == _LASTING:
+                break
+        return harmful[0] / _MARGIN if harmful else None
     finally:
         for variable, value in values:
             variable.assign(value)

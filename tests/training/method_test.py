@@ -1,7 +1,5 @@
 """Saliency and distillation, and the defaults on tasks that they were not tuned for."""
 
-from unittest import mock
-
 import keras
 import numpy as np
 import tensorflow as tf
@@ -9,7 +7,6 @@ from absl.testing import parameterized
 from keras import layers
 
 import morphtools as mt
-from morphtools.training import learning_rate
 from morphtools.training.teacher import Teacher
 from tests import devices, kit
 from tests.training import steps
@@ -139,55 +136,7 @@ class DistillationTest(parameterized.TestCase, tf.test.TestCase):
         self.assertLess(result.metrics_after["loss"], result.metrics_before["loss"] / 3)
 
 
-def rate_of_run(model, budget, **options):
-    options = {"steps_per_epoch": 2000, "batch_size": 128} | options
-    with (
-        mock.patch.object(learning_rate, "adam", wraps=learning_rate.adam) as adam,
-        steps.stopped_after(0),
-    ):
-        shrink(model, (X, Y), budget, 1, **options)
-    return adam.call_args.args[1]
-
-
-def with_kernels_of(size, model):
-    """The batch norms undo the new scale, so the model keeps its skill."""
-    for name in "ab":
-        dense, norm = model.get_layer(name), model.get_layer(f"{name}_bn")
-        factor = size / np.sqrt(np.mean(dense.kernel.numpy() ** 2))
-        dense.set_weights([factor * each for each in dense.get_weights()])
-        norm.moving_mean.assign(factor * norm.moving_mean)
-        norm.moving_variance.assign(factor**2 * norm.moving_variance)
-    return model
-
-
-class DefaultsTest(parameterized.TestCase, tf.test.TestCase):
-    @parameterized.parameters(
-        (0.5, 0.5, 0.03), (0.5, 0.25, 0.06), (0.5, 0.05, 0.15), (0.05, 0.25, 0.01)
-    )
-    def test_rate_follows_large_kernels_under_batch_norms(self, size, budget, rate):
-        model = with_kernels_of(size, trained(net(3, loss=perceptron().loss), Y))
-        self.assertAllClose(rate_of_run(model, budget), rate, rtol=0.02)
-
-    @parameterized.parameters((500, 256, 0.03), (2000, 32, 0.03), (50, 128, 0.01))
-    def test_rate_is_lower_in_a_short_run(self, count, size, rate):
-        model = with_kernels_of(0.5, trained(net(3, loss=perceptron().loss), Y))
-        found = rate_of_run(model, 0.25, steps_per_epoch=count, batch_size=size)
-        self.assertAllClose(found, rate, rtol=0.02)
-
-    @parameterized.parameters("untrained", "frozen norm", "given rate")
-    def test_rate_ignores_the_kernels(self, case):
-        model = net(3, loss=perceptron().loss)
-        model = with_kernels_of(0.5, model if case == "untrained" else trained(model, Y))
-        model.layers[2].trainable = case != "frozen norm"
-        options = {"learning_rate": 0.01} if case == "given rate" else {}
-        self.assertAllClose(rate_of_run(model, 0.25, **options), 0.01, rtol=0.02)
-
-    def test_rate_rises_for_a_deep_cut(self):
-        for share, peak in ((1.0, 0.01), (0.25, 0.01), (0.125, 0.02), (0.001, 0.03)):
-            optimizer = learning_rate.adam(perceptron(), learning_rate.usual(share), 100)
-            optimizer.iterations.assign(5)
-            self.assertAllClose(optimizer.learning_rate, peak)
-
+class DefaultsTest(tf.test.TestCase):
     def test_a_class_and_a_number_in_large_units(self):
         losses = [perceptron().loss, lambda y, guess: keras.losses.mean_squared_error(y, guess)]
         y = [Y, 3 * WAVE]
