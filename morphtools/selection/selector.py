@@ -51,6 +51,7 @@ class Selector:
         self._ranking = ranking or analysis.ranking
         self._costs = [analysis.cost_named(name) for name in self.target.costs]
         self.widths = Widths(analysis, self.target, self._costs)
+        self._looser: Selector | None = None
 
     def limits(self) -> list[Limit]:
         """Returns the limits that the budget stands for, once they are known to be reachable."""
@@ -66,10 +67,10 @@ class Selector:
 
     def sparing_bottlenecks(self, limits: Sequence[Limit]) -> "Selector":
         """Returns a selector that leaves thin bottlenecks near their widths in an even cut."""
-        spared = copy.copy(self)
-        spared.widths = copy.copy(self.widths)
-        families = bottlenecks.families_of(self._analysis)
-        spared.widths.floors = bottlenecks.floors(families, self.widths, limits)
+        floors = bottlenecks.floors(bottlenecks.families_of(self._analysis), self.widths, limits)
+        spared = self._with_floors(floors)
+        # One channel less is allowed where that uses up the budget.
+        spared._looser = self._with_floors(self.widths.round_up(floors - 1, floors))
         return spared
 
     def alive(self, scores: np.ndarray) -> np.ndarray:
@@ -104,8 +105,17 @@ class Selector:
             rooms = np.array([limit.room(counts) for limit in limits])
             prices *= np.where(rooms > rooms.min() + _TOLERANCE, 0.1 ** (0.7**trial), 1)
         _, counts, order = min(trials, key=lambda each: each[0])
-        counts = self._undo_useless_cuts(self._tighten(counts, start, order, limits), start)
-        return masks.best(self._analysis, scores, keep, counts)
+        counts = self._tighten(counts, start, order, limits)
+        if self._looser:
+            order = self._looser._order(scores, keep, limits, prices)
+            counts = self._looser._tighten(counts, start, order, limits)
+        return masks.best(self._analysis, scores, keep, self._undo_useless_cuts(counts, start))
+
+    def _with_floors(self, floors: np.ndarray) -> "Selector":
+        changed = copy.copy(self)
+        changed.widths = copy.copy(self.widths)
+        changed.widths.floors = floors
+        return changed
 
     def _undo_useless_cuts(self, counts: np.ndarray, ceiling: np.ndarray) -> np.ndarray:
         """Undoes each family's cut that saves nothing, as can happen where a cost has steps."""
