@@ -3,6 +3,7 @@
     python -m benchmarks.measured_time DATA_FOLDER [JOB ...]
 
 A job is NET:speed or NET:accuracy, where NET is a pretrained task or any of `keras.applications`.
+NET:accuracy:N refits on the Nth further set of training examples.
 Each step runs in a new process, and adds a line to the results, so a stopped run goes on. The
 models are timed here, as the files that the manual's recipe makes, with no code of morphtools.
 """
@@ -21,6 +22,7 @@ import warnings
 JOBS = [
     *(f"{net}:speed" for net in ("MobileNetV2", "EfficientNetB0", "ResNet50", "distilbert")),
     *(f"{net}:accuracy" for net in ("resnet18", "distilbert")),
+    "distilbert:accuracy:1",
 ]
 STEPS = {"speed": ("first", "second"), "accuracy": ("by time", "by flops")}
 AGAINST_FLOPS = ("MobileNetV2", "EfficientNetB0")
@@ -31,7 +33,7 @@ ROUNDS, MATCHINGS, EQUAL = 60, 4, 0.015
 
 
 class Net:
-    def __init__(self, name, arguments):
+    def __init__(self, name, arguments, draw=0):
         import keras
 
         keras.utils.set_random_seed(0)
@@ -40,7 +42,8 @@ class Net:
             from benchmarks import pretrained
 
             self.task = pretrained.TASKS[name](arguments.data)
-            self.examples = self.task.calibration[: arguments.examples]
+            start = draw * arguments.examples
+            self.examples = self.task.train[0][start : start + arguments.examples]
             self.model, self.shape = self.task.model, SHAPES[name]
         else:
             from tests import kit
@@ -106,12 +109,24 @@ def speed(net, name, step):
 
 def accuracy(net, name, by_time):
     """Cuts by time, or given that row, seeks the budget of FLOPs that takes as long."""
-    task, original = net.task, net.shipped(net.model)
+    from scipy import special
+
+    def probabilities(model):
+        return special.softmax(model.predict(net.task.test[0], verbose=0), -1)
+
+    original, given = net.shipped(net.model), probabilities(net.model)
 
     def row_of(budget, **options):
         model = net.prune(budget, data=net.examples, **options).model
-        taken, score = net.ratio(net.shipped(model), original), task.measure(model, task.test)
-        return {"budget": budget, "flops": net.flops(model), "time": taken, "accuracy": score}
+        taken, found = net.ratio(net.shipped(model), original), probabilities(model)
+        return {
+            "budget": budget,
+            "flops": net.flops(model),
+            "time": taken,
+            "accuracy": 100 * float((found.argmax(-1) == net.task.test[1]).mean()),
+            # The KL divergence from the original's answers.
+            "divergence": float(special.rel_entr(given, found).sum(-1).mean()),
+        }
 
     if by_time is None:
         return row_of(BUDGETS[name], **TIME)
@@ -138,14 +153,14 @@ def main():
         return {(row["job"], row["step"]): row for row in rows}
 
     for job in arguments.jobs:
-        name, kind = job.split(":")
+        name, kind, *draw = job.split(":")
         if step := arguments.step:
             warnings.filterwarnings("ignore", "The cut moved")
             cache = arguments.out / name
             for old in cache.glob("timings-*.json") if step == "first" else ():
                 old.unlink()
             os.environ["MORPHTOOLS_CACHE"] = str(cache)
-            net, earlier = Net(name, arguments), done().get((job, "by time"))
+            net, earlier = Net(name, arguments, *map(int, draw)), done().get((job, "by time"))
             row = speed(net, name, step) if kind == "speed" else accuracy(net, name, earlier)
             with results.open("a") as file:
                 row = {"job": job, "step": step, **row, "load": os.getloadavg()[1]}
