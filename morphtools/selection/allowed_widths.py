@@ -35,14 +35,13 @@ class Widths:
 
     Attributes:
         families: The first group of each family that can shrink.
-        sizes: The most channels that each group may keep.
         floors: The fewest channels that each group may keep.
     """
 
     def __init__(self, analysis: Analysis, target: Target, costs: Sequence[Cost]) -> None:
         round_to, scores = int(target.round_to), analysis.scores()
         self._channels = channels = analysis.channels
-        self._round_to, self.sizes = round_to, channels.sizes
+        self._round_to, self._sizes = round_to, channels.sizes
         self._prunable = set(analysis.prunable)
         self.families = sorted(set(channels.families[analysis.prunable].tolist()))
 
@@ -57,7 +56,7 @@ class Widths:
         for weight, axis in analysis.graph.named_axes.values():
             outputs |= {channels.weights[weight][axis]: None} if weight.role else {}
         layers = [width for width in map(self._width, outputs) if width.multiplicities]
-        steps = np.ones_like(self.sizes)
+        steps = np.ones_like(self._sizes)
         pieced = []
         for layer in layers if round_to > 1 else ():
             if layer.fixed or len(layer.multiplicities) > 1:
@@ -66,27 +65,27 @@ class Widths:
             ((family, times),) = layer.multiplicities.items()
             steps[family] = math.lcm(steps[family], round_to // math.gcd(round_to, times))
         # `_next[group_start + n - 1]` is n, rounded up to an allowed count.
-        self._next = np.concatenate([np.arange(1, size + 1) for size in self.sizes])
+        self._next = np.concatenate([np.arange(1, size + 1) for size in self._sizes])
         for family in self.families:
-            size, members = self.sizes[family], channels.families == family
+            size, members = self._sizes[family], channels.families == family
             allowed = np.union1d(np.arange(steps[family], size, steps[family]), [size])
             for cost in (each for each in costs if each.has_steps):
-                edges = cost.good_counts(self.sizes, members)
+                edges = cost.good_counts(self._sizes, members)
                 allowed = np.union1d(allowed[np.searchsorted(allowed, edges, "right") - 1], [size])
             wanted = np.arange(1, size + 1)
             self._next[channels.span(family)] = allowed[np.searchsorted(allowed, wanted)]
         self._joint_roundings = self._find_joint_roundings(pieced, layers)
 
-        self.floors = np.zeros_like(self.sizes)
+        self.floors = np.zeros_like(self._sizes)
         owners = (*channels.weights.values(), *channels.values.values())
         axes = map(self._width, {axis: None for each in owners for axis in each.values()})
         needs = [(layer, target.min_width) for layer in layers] + [(width, 1) for width in axes]
         for width, least in sorted(needs, key=lambda need: len(need[0].multiplicities)):
             self._raise_floors(width, min(least, width.full), scores)
-        floors = self.sizes.copy()
+        floors = self._sizes.copy()
         floors[analysis.prunable] = self.floors[channels.families[analysis.prunable]]
         self.floors = floors
-        self.floors = self.round_up(floors, self.sizes)
+        self.floors = self.round_up(floors, self._sizes)
 
     def round_up(self, counts: np.ndarray, ceiling: np.ndarray) -> np.ndarray:
         """Returns the lowest allowed counts from `counts` up to `ceiling`, which is allowed."""
@@ -104,7 +103,7 @@ class Widths:
             if group in self._prunable:
                 multiplicities[int(self._channels.families[group])] += repeat
             else:
-                fixed += repeat * int(self.sizes[group])
+                fixed += repeat * int(self._sizes[group])
         return _Width(dict(multiplicities), fixed, len(axis.ids))
 
     def _raise_floors(self, width: _Width, least: int, scores: np.ndarray) -> None:
@@ -129,7 +128,7 @@ class Widths:
         links = [(min(each.multiplicities), f) for each in pieced for f in each.multiplicities]
         if not links:
             return []
-        shape = (len(self.sizes),) * 2
+        shape = (len(self._sizes),) * 2
         graph = sparse.coo_array((np.ones(len(links)), tuple(np.transpose(links))), shape)
         labels = csgraph.connected_components(graph, directed=False)[1]
         return [

@@ -31,9 +31,9 @@ def families_of(analysis: Analysis) -> list[int]:
     return sorted({int(channels.families[each]) for each in groups.intersection(analysis.prunable)})
 
 
-def floors(families: Sequence[int], widths: Widths, limits: Sequence[Limit]) -> np.ndarray:
+def floors(analysis: Analysis, widths: Widths, limits: Sequence[Limit]) -> np.ndarray:
     """Returns the fewest channels for each group. They meet the limits, if any counts do."""
-    sizes = widths.sizes
+    sizes, families = analysis.channels.sizes, families_of(analysis)
 
     def allowed(counts: np.ndarray) -> np.ndarray:
         return widths.round_up(np.rint(counts).astype(sizes.dtype), sizes)

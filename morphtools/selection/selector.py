@@ -67,7 +67,7 @@ class Selector:
 
     def sparing_bottlenecks(self, limits: Sequence[Limit]) -> "Selector":
         """Returns a selector that leaves thin bottlenecks near their widths in an even cut."""
-        floors = bottlenecks.floors(bottlenecks.families_of(self._analysis), self.widths, limits)
+        floors = bottlenecks.floors(self._analysis, self.widths, limits)
         spared = self._with_floors(floors)
         # One channel less is allowed where that uses up the budget.
         spared._looser = self._with_floors(self.widths.round_up(floors - 1, floors))

@@ -44,10 +44,10 @@ def by_kernels(model: Model, share: float, steps: int, batch_size: int) -> float
     A batch norm undoes a kernel's scale, so only a step's size against the kernel's counts.
     """
     norms = filter(layer_kinds.is_batch_norm, libraries.sublayers(model))
-    kernels = [each.numpy() for each in model.trainable_weights if len(each.shape) > 1]
+    kernels = [each for each in model.trainable_weights if len(each.shape) > 1]
     if not kernels or not bears_any(model) or not all(each.trainable for each in norms):
         return None
-    size = np.median([np.sqrt(np.mean(np.square(each, dtype=float))) for each in kernels])
+    size = np.median([np.sqrt(np.mean(np.square(each.numpy(), dtype=float))) for each in kernels])
     length = min(1, steps / _LONG_STEPS, steps * batch_size / _LONG_EXAMPLES)
     rate = float(size) * length * _RELATIVE / max(share, _RELATIVE / _MOST_RELATIVE)
     return rate if rate > usual(share) else None
@@ -122,8 +122,10 @@ def probe(
             optimizer.learning_rate.assign(rate)
             loop.take_steps(rest, _STEPS_AT_EACH, one_by_one=True)
             loss = loop.evaluate(judged)["loss"]
-            is_back = loss <= least + max(_RISE * abs(least), _FORGOTTEN * constant_loss)
-            harmful, least = ([], min(least, loss)) if is_back else ([*harmful, rate], least)
+            if loss <= least + max(_RISE * abs(least), _FORGOTTEN * constant_loss):
+                harmful, least = [], min(least, loss)
+            else:
+                harmful.append(rate)
             if len(harmful) == _LASTING:
                 break
         return harmful[0] / _MARGIN if harmful else None

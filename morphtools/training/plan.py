@@ -122,6 +122,7 @@ class Plan:
         self._share = min(each.budget / (each.full or 1) for each in self.limits)
         self._optimizer = self._given_optimizer()
         self.losses = self._try_the_data()
+        self._shows_skill = self.losses is not None and self.losses.show_skill
         if self.ramp.strength:
             self.ramp.strength.scale_to(self.losses.scale if self.losses else 1.0)
         if self._own is not None:
@@ -135,7 +136,7 @@ class Plan:
         settings, channels = self.settings, self.analysis.is_prunable.sum()
         is_rushed = channels > max(_MANY_CHANNELS, _CHANNELS_PER_STEP * self.steps_before_cut)
         is_open = settings.method is None and settings.score is None and not self._why_no_refit()
-        is_trained = not self.imitates and self.losses is not None and self.losses.show_skill
+        is_trained = not self.imitates and self._shows_skill
         is_better = is_open and is_rushed and is_trained
         refits = self.imitates or settings.method == "refit" or is_better
         rate = self._rate_by_kernels() if is_trained and self.method == "saliency" else None
@@ -153,7 +154,7 @@ class Plan:
         is_open = self._optimizer is None and self.settings.learning_rate is None
         # The probe judges by the test step, which has to take the batches of the training step.
         can_judge = self._own is None or step_hooks.is_own(self.model, "test_step")
-        is_trained = can_judge and self.losses is not None and self.losses.show_skill
+        is_trained = can_judge and self._shows_skill
         return is_open and (
             self.imitates or (is_trained and not learning_rate.bears_any(self.model))
         )
@@ -181,7 +182,7 @@ class Plan:
             "method": self.method,
             "method asked for": self.settings.method or "the default",
             "steps_per_epoch": self.feed.training.steps_per_epoch,
-            "optimizer": type(self.optimizer(self.choices())).__name__,
+            "optimizer": "Adam" if self._optimizer is None else type(self._optimizer).__name__,
             "prunable groups": self.analysis.prunable,
             "loss": fingerprints.of_loss(self.model),
             "seed": self.settings.seed,
