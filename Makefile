@@ -3,33 +3,40 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 OUT ?= runs/demo
 DATA ?= data
-CORE_TESTS := tests/tpu_util_test.py tests/regularizer/regularizer_test.py tests/one_shot/prune_test.py \
+CORE_TESTS := tests/tpu_util_test.py tests/regularizer/regularizer_test.py tests/pruning/prune_test.py \
 	tests/report/report_test.py::ReportTest::test_shrink \
-	tests/training/distributed_test.py::StepTest
+	tests/shrinking/distributed_test.py::StepTest
+# Each worker has a core, on which further threads would only spin.
+WORKERS := --numprocesses 2 --dist worksteal
+ONE_THREAD := OMP_NUM_THREADS=1 OPENBLAS_NUM_THREADS=1 TF_NUM_INTRAOP_THREADS=1
 
 # Without bytecode, each of the many processes that tests start would compile TensorFlow anew.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo docs test test-hub with-torch bench-time bench-one-shot test-quick test-tpu-tensorflow test-installs bench bench-accuracy bench-tpu calibrate sweep lint clean
+.PHONY: demo docs test test-hub test-jax with-torch bench-time bench-files bench-one-shot test-quick test-tpu-tensorflow test-installs bench bench-accuracy bench-tpu calibrate sweep lint clean
 
 demo: $(VENV)/.demo
 	$(BIN)/morphtools demo --out "$(OUT)" --overwrite
 
-test: $(VENV)/.compile test-hub
-	$(BIN)/pytest --numprocesses 2 --dist loadscope -rs
+test: $(VENV)/.compile test-hub test-jax
+	$(ONE_THREAD) $(BIN)/pytest $(WORKERS) -rs
+
+# A process has one backend. These tests keep two cores busy by themselves, with their child.
+test-jax: $(VENV)/.dev
+	$(ONE_THREAD) KERAS_BACKEND=jax JAX_PLATFORMS=cpu TPU_SKIP_MDS_QUERY=1 $(BIN)/pytest tests/on_jax
 
 test-hub: $(VENV)-hub/.hub
-	$(VENV)-hub/bin/pytest --numprocesses 2 tests/hub
+	$(ONE_THREAD) $(VENV)-hub/bin/pytest $(WORKERS) tests/hub
 
 # Where pip finds no CPU build of this release, it takes one with CUDA, of several GB.
 with-torch: $(VENV)/.torch
 
 test-quick: $(VENV)/.compile
-	$(BIN)/pytest --numprocesses 2 --dist loadscope --quick
+	$(ONE_THREAD) $(BIN)/pytest $(WORKERS) --quick
 
-# Cloud TPUs run TensorFlow 2.20.
+# 2.20 is the newest release of tensorflow-tpu, the only TensorFlow with TPU kernels.
 test-tpu-tensorflow: $(VENV)-2.20/.core
-	$(VENV)-2.20/bin/pytest $(CORE_TESTS)
+	$(ONE_THREAD) $(VENV)-2.20/bin/pytest $(CORE_TESTS)
 
 test-installs:
 	$(PYTHON) tests/installs.py
@@ -39,7 +46,9 @@ bench: $(VENV)/.dev
 	TF_CPP_MIN_LOG_LEVEL=3 $(BIN)/python -m benchmarks.pruning_speed
 	TF_CPP_MIN_LOG_LEVEL=3 $(BIN)/python -m benchmarks.profile_speed
 	TF_CPP_MIN_LOG_LEVEL=3 $(BIN)/python -m benchmarks.epoch_speed
-	TF_CPP_MIN_LOG_LEVEL=3 $(BIN)/python -m benchmarks.data_loading
+	TF_CPP_MIN_LOG_LEVEL=3 $(BIN)/python -m benchmarks.jax_backend
+	TF_CPP_MIN_LOG_LEVEL=3 $(BIN)/python -m benchmarks.one_shot.scaling
+	TF_CPP_MIN_LOG_LEVEL=3 $(BIN)/python -m benchmarks.drop_holds
 
 bench-accuracy: $(VENV)/.bench
 	TF_CPP_MIN_LOG_LEVEL=3 $(BIN)/python -m benchmarks.accuracy
@@ -51,6 +60,9 @@ bench-one-shot: $(VENV)/.bench $(VENV)-hub/.hub
 
 bench-time: $(VENV)-hub/.hub
 	TF_CPP_MIN_LOG_LEVEL=3 $(VENV)-hub/bin/python -m benchmarks.measured_time "$(DATA)"
+
+bench-files: $(VENV)-hub/.hub
+	TF_CPP_MIN_LOG_LEVEL=3 $(VENV)-hub/bin/python -m benchmarks.exported_files "$(DATA)"
 
 bench-tpu: $(VENV)/.compile
 	TF_CPP_MIN_LOG_LEVEL=3 $(BIN)/python -m benchmarks.tpu_resnet
@@ -95,5 +107,5 @@ $(VENV)-2.20/.core: pyproject.toml
 
 $(VENV)-hub/.hub: pyproject.toml
 	$(PYTHON) -m venv $(@D)
-	$(@D)/bin/pip install --quiet --no-compile --disable-pip-version-check --editable ".[hub,demo,litert]" pytest pytest-xdist
+	$(@D)/bin/pip install --quiet --no-compile --disable-pip-version-check --editable ".[hub,jax,demo,litert]" pytest pytest-xdist
 	touch $@

@@ -25,13 +25,17 @@ nav:
   - Start: index.md
   - tour.md
   - pruning.md
+  - factoring.md
+  - figures.md
   - shrinking.md
   - own_models.md
   - time.md
+  - exporting.md
   - command.md
   - profile_and_check.md
   - regularizer.md
   - training_state.md
+  - jax.md
   - tpu.md
   - tpu_util.md
   - morphnet.md

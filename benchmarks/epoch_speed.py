@@ -10,7 +10,7 @@ import numpy as np
 
 import morphtools as mt
 from configs import fashion_mnist
-from morphtools.training.run import Run
+from morphtools.trainer.run import Run
 
 _STEPS, _EPOCHS = 422, 3
 
@@ -23,16 +23,16 @@ def main() -> None:
     plain.fit(*_first(data, 2), size, verbose=0)
     # By loop, for each call: its steps, its seconds, and those of `fit`.
     calls: dict[Any, list[tuple[int, float, float]]] = {}
-    advance = Run._advance
+    advance = Run.advance
 
-    def taking_turns(run: Run, loop: Any, until: int) -> bool:
-        step, start = run._state.step, time.perf_counter()
-        has_ended_epoch = advance(run, loop, until)
-        seconds, steps = time.perf_counter() - start, run._state.step - step
+    def taking_turns(run: Run, loop: Any, *rest: Any) -> bool:
+        step, start = run.state.step, time.perf_counter()
+        has_ended_epoch = advance(run, loop, *rest)
+        seconds, steps = time.perf_counter() - start, run.state.step - step
         calls.setdefault(loop, []).append((steps, seconds, steps * _fit_step(plain, data, steps)))
         return has_ended_epoch
 
-    with mock.patch.object(Run, "_advance", taking_turns):
+    with mock.patch.object(Run, "advance", taking_turns):
         mt.shrink(given, data, 0.25, _EPOCHS, distill=False, batch_size=size, verbose=False)
     # The first call of each loop traces it, as the first step of `fit` does.
     sums = [np.sum(each[1:], 0) for each in calls.values()]

@@ -5,7 +5,7 @@
 A job is NET:speed or NET:accuracy, where NET is a pretrained task or any of `keras.applications`.
 NET:accuracy:N refits on the Nth further set of training examples.
 Each step runs in a new process, and adds a line to the results, so a stopped run goes on. The
-models are timed here, as the files that the manual's recipe makes, with no code of morphtools.
+models are timed here, as the files that TensorFlow's converter makes, with no code of morphtools.
 """
 
 import argparse

@@ -1,4 +1,4 @@
-"""Three pretrained models from Hugging Face, with their data. Needs the `hub` extra.
+"""Four pretrained models from Hugging Face, with their data. Needs the `hub` extra.
 
 docs/benchmarks.md says what the data folder holds. Each task's `calibration` and `validation`
 come from the part of the data that is for tuning, and `test` from the part that is not.
@@ -13,6 +13,7 @@ from typing import Any
 import keras
 import keras_hub
 import numpy as np
+import tokenizers
 from safetensors.numpy import load_file
 
 from benchmarks.pretrained_data import (
@@ -21,6 +22,7 @@ from benchmarks.pretrained_data import (
     DISTILGPT2,
     RESNET,
     SENTENCE_TOKENS,
+    SMOLLM2,
     VALIDATION_SENTENCES,
     WINDOW,
     download,
@@ -72,9 +74,23 @@ def distilbert(folder: pathlib.Path) -> Task:
 
 
 def distilgpt2(folder: pathlib.Path) -> Task:
-    """Windows of WikiText-2, spread evenly over its validation and test articles."""
+    """GPT-2 with six blocks."""
     model = keras_hub.models.CausalLM.from_preset(download(DISTILGPT2))
     tokenizer, model.preprocessor = model.preprocessor.tokenizer, None
+    return _on_wikitext(folder, model, tokenizer)
+
+
+def smollm2(folder: pathlib.Path) -> Task:
+    """A Llama with 30 blocks, whose vocabulary lacks tokens that KerasHub's tokenizer wants."""
+    files = download(SMOLLM2)
+    backbone = keras_hub.models.Backbone.from_preset(files, dtype="float32")
+    tokenizer = tokenizers.Tokenizer.from_file(f"{files}/tokenizer.json")
+    model = keras_hub.models.Llama3CausalLM(backbone)
+    return _on_wikitext(folder, model, lambda lines: [e.ids for e in tokenizer.encode_batch(lines)])
+
+
+def _on_wikitext(folder: pathlib.Path, model: Any, tokenizer: Callable[[list[str]], Any]) -> Task:
+    """Windows of WikiText-2, spread evenly over its validation and test articles."""
 
     def windows(split: str, count: int) -> np.ndarray:
         lines = (folder / "wikitext2" / f"{split}.txt").read_text("utf-8").splitlines(True)
@@ -107,4 +123,9 @@ def perplexity(model: Any, pair: tuple[Any, Any]) -> float:
     return math.exp(np.mean(losses))
 
 
-TASKS = {"distilbert": distilbert, "distilgpt2": distilgpt2, "resnet18": resnet18}
+TASKS = {
+    "distilbert": distilbert,
+    "distilgpt2": distilgpt2,
+    "resnet18": resnet18,
+    "smollm2": smollm2,
+}

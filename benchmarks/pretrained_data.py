@@ -9,6 +9,7 @@ from PIL import Image
 RESNET = "timm/resnet18.a1_in1k"
 DISTILBERT = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
 DISTILGPT2 = "distilbert/distilgpt2"
+SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SENTENCE_TOKENS, WINDOW = 64, 128
 CALIBRATION_SENTENCES, VALIDATION_SENTENCES = 512, 872
 

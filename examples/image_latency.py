@@ -8,7 +8,6 @@ The data is scikit-learn's copy of the handwritten digits of E. Alpaydin and C. 
 
 import argparse
 import pathlib
-import tempfile
 
 import huggingface_hub
 import keras
@@ -57,11 +56,7 @@ def main():
     print(f"Time on LiteRT: {1000 * timing.before:.2f} ms -> {1000 * timing.after:.2f} ms")
     before, after = result.metrics_before["accuracy"], result.metrics_after["accuracy"]
     print(f"Accuracy: {before:.1%} -> {after:.1%}")
-    with tempfile.TemporaryDirectory() as folder:
-        signature = [tf.TensorSpec((1, size, size, 3))]
-        result.model.export(folder, input_signature=signature, verbose=False)
-        arguments.out.write_bytes(tf.lite.TFLiteConverter.from_saved_model(folder).convert())
-    print(f"Wrote {arguments.out}.")
+    print(f"Wrote {result.export(arguments.out).path}.")
 
 
 if __name__ == "__main__":

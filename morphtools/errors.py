@@ -2,14 +2,35 @@
 
 import difflib
 import numbers
+import re
 from collections.abc import Iterable, Mapping
 from typing import Any, TypeVar
 
 T = TypeVar("T")
 
+# Controls, marks and overrides of direction, separators of lines, and bytes that were no UTF-8.
+_UNPRINTABLE = re.compile(
+    r"[\0-\x1f\x7f-\x9f\u061c\u200e\u200f\u2028-\u202e\u2066-\u2069\ud800-\udfff]"
+)
+_KERAS_BOLD = re.compile(r"\x1b\[1m(.*?)\x1b\[0m", re.DOTALL)
+
+
+def printable(text: object, keep_lines: bool = False) -> str:
+    """Escapes what a terminal would act on. Every name from a model or a file is shown by this."""
+
+    def escaped(found: re.Match[str]) -> str:
+        if "\udc80" <= found[0] <= "\udcff":  # How Python holds a path's undecodable byte.
+            return f"\\x{ord(found[0]) - 0xDC00:x}"
+        return found[0] if keep_lines and found[0] == "\n" else ascii(found[0])[1:-1]
+
+    return _UNPRINTABLE.sub(escaped, _KERAS_BOLD.sub(r"\1", str(text)))
+
 
 class MorphtoolsError(ValueError):
     """A model, argument or file that morphtools cannot work with. The message says why."""
+
+    def __str__(self) -> str:
+        return printable(super().__str__(), keep_lines=True)
 
 
 class BudgetError(MorphtoolsError):
@@ -38,6 +59,10 @@ class RebuildError(MorphtoolsError):
         self.structure = structure
 
 
+class OutOfMemoryError(MorphtoolsError):
+    """A device ran out of memory, which says nothing of what the model's code can take."""
+
+
 def suggestion(word: object, choices: Iterable[str]) -> str:
     """Returns a sentence that offers the nearest of `choices`, or else lists them."""
     choices = sorted(choices)
@@ -56,21 +81,21 @@ def cause_of(error: BaseException) -> str:
     """Returns the line of a TensorFlow error that says what went wrong."""
     # It is the last one before the failed op's name, after pages of stack.
     lines = str(error).partition("[[")[0].partition("Registered devices")[0].strip().splitlines()
-    return lines[-1].strip()[:300] if lines else type(error).__name__
+    return printable(lines[-1].strip())[:300] if lines else type(error).__name__
 
 
 def first_line(error: BaseException | str) -> str:
     """Returns the start of an error's message. Keras wraps the real one in TypeErrors."""
     while isinstance(error, TypeError) and error.__context__ is not None:
         error = error.__context__
-    return str(error).strip().partition("\n")[0][:400] or type(error).__name__
+    return printable(str(error).strip().partition("\n")[0])[:400] or type(error).__name__
 
 
 def abridge(names: Iterable[str], most: int = 3) -> str:
     """Joins names with commas, and counts those past the first `most`."""
     names = list(names)
     rest = f" and {len(names) - most} more" if len(names) > most else ""
-    return ", ".join(names[:most]) + rest
+    return printable(", ".join(names[:most])) + rest
 
 
 def amount(cost: float) -> str:

@@ -1,8 +1,9 @@
-"""Registers your own classes, op rules, scores, costs and hardware."""
+"""Registers your own classes, op rules, scores, costs and hardware, in place of any so named."""
 
+import functools
 import math
-from collections.abc import Callable, MutableMapping
-from typing import Any
+from collections.abc import Callable
+from typing import Any, ParamSpec
 
 from morphtools.channels import rules
 from morphtools.channels.channel_map import full_size
@@ -22,7 +23,22 @@ __all__ = [
     "register_score",
 ]
 
+_BUILT_IN_HARDWARE = frozenset(HARDWARE)
+# Under the JAX backend the process that analyses a model repeats these.
+CALLS: list[tuple[Callable[..., None], Any, Any]] = []
+_P = ParamSpec("_P")
 
+
+def _noted(register: Callable[_P, None]) -> Callable[_P, None]:
+    @functools.wraps(register)
+    def noting(*args: _P.args, **kwargs: _P.kwargs) -> None:
+        register(*args, **kwargs)
+        CALLS.append((noting, args, kwargs))
+
+    return noting
+
+
+@_noted
 def register_attributes(layer_class: type, follow: class_attributes.Follow) -> None:
     """Says how a class's attributes follow a cut, where its code would otherwise hold a width.
 
@@ -41,6 +57,7 @@ def register_attributes(layer_class: type, follow: class_attributes.Follow) -> N
     class_attributes.FOLLOW[layer_class] = follow
 
 
+@_noted
 def register_op_rule(op_type: str, rule: rules.Rule = rules.elementwise) -> None:
     """Says how channels pass through a type of TensorFlow op that would otherwise freeze them.
 
@@ -49,9 +66,10 @@ def register_op_rule(op_type: str, rule: rules.Rule = rules.elementwise) -> None
         rule: By default, that of an op which treats each position by itself, with broadcasting.
             docs/extending.md shows how to write another.
     """
-    _add(rules.RULES, "op rule", op_type, rule)
+    rules.RULES[op_type] = rule
 
 
+@_noted
 def register_score(name: str, measure: scores.Measure, threshold: float) -> None:
     """Adds a score of the kernels of convolutions and dense layers.
 
@@ -62,13 +80,12 @@ def register_score(name: str, measure: scores.Measure, threshold: float) -> None
         threshold: The default score above which a channel is alive.
     """
     check_amount("threshold", threshold)
-    kind = scores.ScoreKind(
-        lambda network, _: scores.kernel_sources(network, measure),
-        threshold,
+    scores.SCORES[name] = scores.ScoreKind(
+        lambda network, _: scores.kernel_sources(network, measure), threshold
     )
-    _add(scores.SCORES, "score", name, kind)
 
 
+@_noted
 def register_cost(name: str, price: Callable[[Product, int, int], float], unit: str) -> None:
     """Adds a cost that is a sum over convolutions and matrix products.
 
@@ -87,11 +104,14 @@ def register_cost(name: str, price: Callable[[Product, int, int], float], unit: 
         both = price(op, 1, 1) - by_x - by_y - constant
         found = both, by_x, by_y, constant
         rounding = 1e-9 * abs(price(op, 1, 1))
+        inputs, outputs = full_size(op.inputs), full_size(op.outputs)
+        # Odd widths too, which a price that pads to a tile does not fit.
+        points = (2, 3), (inputs // 2 | 1, outputs // 2 | 1), (inputs, outputs)
         fits = min(found) >= -rounding and all(
             math.isclose(
                 price(op, x, y), both * x * y + by_x * x + by_y * y + constant, rel_tol=1e-6
             )
-            for x, y in ((2, 3), (full_size(op.inputs), full_size(op.outputs)))
+            for x, y in points
         )
         if not fits:
             raise MorphtoolsError(
@@ -100,31 +120,17 @@ def register_cost(name: str, price: Callable[[Product, int, int], float], unit: 
             )
         return found
 
-    _add(registry.COSTS, "cost", name, by_product(unit, coefficients))
+    registry.COSTS[name] = by_product(unit, coefficients)
 
 
+@_noted
 def register_hardware(name: str, gflops: float, gigabytes_per_second: float) -> None:
     """Adds hardware for the latency cost, by its peak compute and its memory bandwidth."""
     for argument, value in (("gflops", gflops), ("gigabytes_per_second", gigabytes_per_second)):
         check_amount(argument, value)
         if not value:
             raise MorphtoolsError(f"{argument} must be above 0.")
-    _add(HARDWARE, "hardware", name, Hardware(gflops, gigabytes_per_second))
-
-
-def _add(table: MutableMapping[str, Any], kind: str, name: str, entry: object) -> None:
-    # One's own entries can be replaced, as when a notebook cell runs again.
-    if (kind, name) not in _registered and name in table:
-        raise MorphtoolsError(f"The {kind} {name!r} is built in, and cannot be replaced.")
-    _registered.add((kind, name))
-    table[name] = entry
-
-
-# Programs could register these names before they were built in, and still can.
-_ADDED_OP_RULES = """
-    All Any BroadcastTo Ceil CheckNumerics ClipByValue Cos DepthToSpace DivNoNan EnsureShape Equal
-    Expm1 FakeQuantWithMinMaxArgs FakeQuantWithMinMaxVars Floor GatherV2 IsFinite IsInf IsNan Less
-    LessEqual Log Log1p LogSoftmax LogicalAnd LogicalNot LogicalOr Min MulNoNan NotEqual OnesLike
-    Pack PadV2 Rank Reciprocal ReverseV2 Select Sin Size Slice SpaceToDepth Unpack ZerosLike
-"""
-_registered = {("op rule", name) for name in _ADDED_OP_RULES.split()} | {("cost", "time")}
+    if name in _BUILT_IN_HARDWARE:
+        # A chip's name also chooses its cycles and its compiler, which two figures cannot replace.
+        raise MorphtoolsError(f"The hardware {name!r} is built in. Choose another name.")
+    HARDWARE[name] = Hardware(gflops, gigabytes_per_second)

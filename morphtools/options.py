@@ -8,19 +8,6 @@ from morphtools.errors import MorphtoolsError, check_amount, check_count, sugges
 
 
 @dataclasses.dataclass(frozen=True)
-class TimedRun:
-    """What `shrink` hands to the cost "time".
-
-    Attributes:
-        original: The model to compare with. The one that is analysed may have had gates put in.
-        timings: Every timing that the run has used. It grows, and goes into the checkpoints.
-    """
-
-    original: Any
-    timings: dict[str, list[float]]
-
-
-@dataclasses.dataclass(frozen=True)
 class Options:
     """Settings of the score and the cost, and limits on what may shrink.
 
@@ -52,7 +39,6 @@ class Options:
     tie: Sequence[Sequence[str]] = ()
     input_boundary: Sequence[str] = ()
     output_boundary: Sequence[str] = ()
-    timed_run: TimedRun | None = None
 
     def __post_init__(self) -> None:
         check_amount("l1_fraction", self.l1_fraction)
@@ -95,9 +81,9 @@ _OWNERS = {
 
 def parse_options(given: dict[str, Any], score: str | None, *costs: str) -> Options:
     """Checks the keyword arguments of a public function."""
-    names = [field.name for field in dataclasses.fields(Options) if field.name != "timed_run"]
-    for name, value in given.items():
-        if name not in names and not isinstance(value, TimedRun):
+    names = [field.name for field in dataclasses.fields(Options)]
+    for name in given:
+        if name not in names:
             raise MorphtoolsError(f"Unknown argument {name!r}. {suggestion(name, names)}")
         used = ("group_lasso" if score is None else score).split("+") if name in _OWNERS else []
         if used and not any(each in _OWNERS[name] for each in (*used, *costs)):

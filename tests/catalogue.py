@@ -390,6 +390,36 @@ def pixel_shuffle(x):
     return head(conv(ops.space_to_depth(x, 2), 9, size=1))
 
 
+@model((2, 3, 3, 2))
+def conv_lstm(x):
+    x = layers.ConvLSTM2D(6, (1, 2), return_sequences=True)(norm(layers.Dense(12)(x)))
+    return layers.Dense(5)(norm(layers.Dense(18)(x)))
+
+
+@model((4,))
+def spectral_norm_experts_and_dot_product(x):
+    # That of tf_keras builds only where tf.keras is tf_keras.
+    wrap = layers.SpectralNormalization if hasattr(library, "ops") else lambda layer: layer
+    left, right = norm(wrap(layers.Dense(12))(x)), norm(layers.Dense(12)(x), activation=None)
+    mixed = own_layers.of(library).Experts()(norm(layers.Dense(12)(x)))
+    return ops.sum(left * right, -1, keepdims=True) + wrap(layers.Dense(1))(mixed)
+
+
+@model((4, 2))
+def graph_with_a_spatial_gate(x):
+    x = own_layers.of(library).Neighbours()(norm(layers.Dense(12)(x)))
+    left, right = ops.split(norm(layers.Dense(12)(x)), 2, -1)
+    right = layers.Permute((2, 1))(layers.Dense(4)(layers.Permute((2, 1))(right)))
+    return layers.Dense(5)(left * right)
+
+
+@model((3, 2))
+def packed_heads_and_a_hidden_norm(x):
+    x = layers.Activation("tanh")(layers.LayerNormalization()(layers.Dense(6)(x)))
+    x = own_layers.of(library).PackedHeads()(norm(layers.Dense(24)(x)))
+    return layers.Dense(5)(norm(layers.Dense(24)(x)))
+
+
 def random_model(seed):
     """Composes blocks at random."""
     rng = np.random.default_rng(seed)

@@ -1,6 +1,8 @@
 import collections
 import gc
 import importlib.util
+import itertools
+import os
 
 from absl import flags
 
@@ -12,6 +14,8 @@ flags.FLAGS.mark_as_parsed()
 
 # KerasHub needs an older Keras, so `make test-hub` runs these in an environment of their own.
 collect_ignore = [] if importlib.util.find_spec("keras_hub") else ["hub"]
+# A process has one backend, so `make test-jax` runs these.
+collect_ignore += [] if os.environ.get("KERAS_BACKEND") == "jax" else ["on_jax"]
 
 # With --quick, each parameterized test of these files runs one case in so many. The catalogue has
 # more properties than that, so every model is still used in each library.
@@ -27,6 +31,7 @@ NOT_QUICK = (
     "test_demo_meets_its_budget_and_keeps_its_accuracy",
     "test_run_killed_at_five_points_ends_as_an_unbroken_one",
 )
+TESTS_RUN, GC_THRESHOLDS = itertools.count(), (20_000, 10, 100)
 
 
 def pytest_addoption(parser):
@@ -40,8 +45,14 @@ def pytest_collection_modifyitems(config, items):
         left_out = set(unsampled(items))
         config.hook.pytest_deselected(items=list(left_out))
         items[:] = [item for item in items if item not in left_out]
-    # Full collections would otherwise walk all of TensorFlow's modules, again and again.
-    gc.freeze()
+    gc.set_threshold(*GC_THRESHOLDS)
+
+
+def pytest_runtest_setup():
+    # Full collections would otherwise walk TensorFlow's modules and all it leaks, again and again.
+    if next(TESTS_RUN) % 20 == 0:
+        gc.collect()
+        gc.freeze()
 
 
 def unsampled(items):

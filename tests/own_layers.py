@@ -1,9 +1,12 @@
 """Layers and models as users write them, in either Keras."""
 
 import functools
+import math
 import types
 
 import tensorflow as tf
+
+import morphtools as mt
 
 
 def of(library):
@@ -97,6 +100,51 @@ def _define(layer_class, model_class, layers, sequential):
         def get_config(self):
             return super().get_config() | {"width": self.width}
 
+    class Experts(layer_class):
+        """Has the kernels of all its experts in one weight, and mixes their answers."""
+
+        def __init__(self, **options):
+            super().__init__(**options)
+            self.router = layers.Dense(2, "softmax")
+
+        def build(self, shape):
+            self.up = self.add_weight(name="up", shape=(2, shape[-1], 12))
+            self.down = self.add_weight(name="down", shape=(2, 12, 6))
+
+        def call(self, x):
+            inner = tf.nn.relu(tf.einsum("bd,edf->ebf", x, self.up))
+            answers = tf.einsum("ebf,efd->ebd", inner, self.down)
+            return tf.reduce_sum(answers * tf.transpose(self.router(x))[..., None], 0)
+
+        def own_macs(self, x):
+            return math.prod(self.up.shape) + math.prod(self.down.shape)
+
+    class PackedHeads(layer_class):
+        """Attention with one projection, which it views as (3, heads, depth) and then indexes."""
+
+        def __init__(self, **options):
+            super().__init__(**options)
+            self.heads, self.packed, self.merge = 6, layers.Dense(3 * 6 * 2), layers.Dense(6)
+
+        def call(self, x):
+            parts = tf.reshape(self.packed(x), (-1, x.shape[1], 3, self.heads, 2))
+            scores = tf.einsum("bihd,bjhd->bhij", parts[:, :, 0], parts[:, :, 1])
+            mixed = tf.einsum("bhij,bjhd->bihd", tf.nn.softmax(scores / 2**0.5), parts[:, :, 2])
+            return self.merge(tf.reshape(mixed, (-1, x.shape[1], self.heads * 2)))
+
+        def own_macs(self, x):
+            return 2 * self.heads * 2 * x.shape[1] ** 2
+
+    mt.extend.register_attributes(PackedHeads, lambda layer, _: {"heads": layer.packed.units // 6})
+
+    class Neighbours(layer_class):
+        """Sums over the neighbours of each of four nodes."""
+
+        def call(self, x):
+            senders, receivers = [0, 1, 2, 3, 3], [1, 2, 3, 0, 1]
+            sent = tf.gather(tf.transpose(x, [1, 0, 2]), senders)
+            return x + tf.transpose(tf.math.unsorted_segment_sum(sent, receivers, 4), [1, 0, 2])
+
     class Net(model_class):
         example_shape = (6, 6, 3)
 
@@ -109,5 +157,6 @@ def _define(layer_class, model_class, layers, sequential):
             x = self.stage(tf.nn.relu(self.norm(self.first(x))))
             return self.last(tf.reduce_mean(x, [1, 2]))
 
-    classes = Scale, Block, Residual, Stage, Positions, Transformer, Net
+    classes = Scale, Block, Residual, Stage, Positions, Transformer, Experts, Neighbours, Net
+    classes += (PackedHeads,)
     return types.SimpleNamespace(**{each.__name__: each for each in classes})

@@ -1,3 +1,5 @@
+import ast
+import importlib.util
 import pathlib
 import re
 from unittest import mock
@@ -38,11 +40,44 @@ show()
 """
 
 
+# Of names that are put together, of files' own formats, and of named tuples.
+PARTS_OF_NAMES = {
+    *("_a", "_b", "_conv", "_dense", "_gate", "_kernel", "_mask", "_norm", "_self_", "_shape"),
+    *("_train", "_type", "_asdict", "_fields", "_make", "_replace", "_repr_html_", "_full_name"),
+    *("_tf_keras_network", "_tf_keras_sequential", "_size_in_bytes", "_proj"),
+    *("_initializer", "_input"),
+}
+
+
+TENSORFLOW = ("tensorflow", "python"), ("tensorflow", "lite")
+
+
+def private_names(path):
+    """Returns those that a file reads from other objects than `self`, or holds as texts."""
+    names = set()
+    for node in ast.walk(ast.parse(path.read_text())):
+        if isinstance(node, ast.Attribute) and getattr(node.value, "id", "") != "self":
+            names.add(node.attr)
+        elif isinstance(node, ast.Constant) and isinstance(node.value, str):
+            names.add(node.value)
+    return {name for name in names if re.fullmatch(r"_[a-z]\w*", name)}
+
+
+def private_names_of_libraries():
+    found = set()
+    for name, part in (("keras", "src"), ("tf_keras", "src"), *TENSORFLOW):
+        for path in (pathlib.Path(importlib.util.find_spec(name).origin).parent / part).rglob(
+            "*.py"
+        ):
+            if not path.name.startswith("gen_"):
+                found.update(re.findall(r"""(?:def |[."])(_[a-z]\w*)""", path.read_text("utf-8")))
+    return found
+
+
 class PackageTest(absltest.TestCase):
     def test_public_names(self):
-        names = (
-            "BudgetError MorphtoolsError Regularizer Result Structure load prune shrink tpu_util"
-        )
+        names = "BudgetError MorphtoolsError Pruner Regularizer Result Structure load prune shrink"
+        names += " tpu_util"
         names += (
             " Gate RebuildError add_gates callback check cloud explain extend gate profile restore"
         )
@@ -52,9 +87,9 @@ class PackageTest(absltest.TestCase):
 
     def test_each_package_imports_only_from_those_before_it(self):
         order = """
-            errors options _util tpu_util graph keras_compat frontend channels runtimes costs
-            selection surgery calibration io regularizer pruning cloud inspection report one_shot
-            training extend demo cli v1
+            errors options _util tpu_util graph keras_compat frontend data readers outputs trainer
+            channels runtimes costs selection surgery calibration factoring tf1_graphs io shipping
+            regularizer cloud inspection report cutting pruning shrinking extend on_jax demo cli v1
         """.split()  # noqa: SIM905
         source = ROOT / "morphtools"
         for path in source.rglob("*.py"):
@@ -67,6 +102,27 @@ class PackageTest(absltest.TestCase):
                 imports += names.split(", ")
             self.assertNoCommonElements(imports, order[index + 1 :], str(path))
 
+    def test_no_package_is_large(self):
+        for package in filter(pathlib.Path.is_dir, (ROOT / "morphtools").iterdir()):
+            lines = sum(path.read_text().count("\n") for path in package.rglob("*.py"))
+            self.assertLessEqual(lines, 2500, package.name)
+
+    def test_private_names_of_keras_and_tensorflow_stay_in_their_places(self):
+        used = {path: private_names(path) for path in (ROOT / "morphtools").rglob("*.py")}
+        theirs, own = private_names_of_libraries(), set()
+        for path in used:
+            own.update(re.findall(r"(?:def |self\.|^    )(_\w+)", path.read_text(), re.M))
+        for path, names in used.items():
+            if re.search(r"keras_compat|_util/tf_\w*internals|_slim_repairs", path.as_posix()):
+                # One that has been renamed is in neither.
+                names -= own | theirs | {n for n in names if n.startswith("_morphtools")}
+                self.assertEmpty(names - PARTS_OF_NAMES, path)
+            else:
+                self.assertEmpty((names - own) & theirs - PARTS_OF_NAMES, path)
+                self.assertNotRegex(
+                    path.read_text(), r"import.*\.src|from (\w*keras\.src|tensorflow\.p)"
+                )
+
     def test_import_changes_no_global_setting(self):
         done = python("-c", SETTINGS)
         self.assertEqual(done.returncode, 0, done.stderr)
@@ -77,8 +133,8 @@ class PackageTest(absltest.TestCase):
         done = python("-m", "morphtools", "profile", "m.keras", KERAS_BACKEND="openvino")
         self.assertEqual(done.returncode, 2)
         self.assertRegex(done.stderr, "^morphtools: error: .*tensorflow backend, found 'openvino'")
-        backend = mock.patch.object(keras.backend, "backend", lambda: "jax")
-        with backend, self.assertRaisesRegex(mt.MorphtoolsError, "found 'jax'"):
+        backend = mock.patch.object(keras.backend, "backend", lambda: "torch")
+        with backend, self.assertRaisesRegex(mt.MorphtoolsError, "found 'torch'"):
             mt.prune(None)
 
     def test_every_config_key_is_documented(self):

@@ -1,5 +1,6 @@
 """The properties that hold for every model."""
 
+import functools
 import json
 import os
 
@@ -15,6 +16,13 @@ EVERY_MODEL = [(name, name) for name in catalogue.MODELS]
 
 def has_own_classes(model):
     return any(type(each).__module__.startswith("tests") for each in model._flatten_layers())
+
+
+@functools.cache
+def shared(name, library):
+    """Returns a model that no test changes, and its FLOPs."""
+    model = catalogue.build(name, library=library)
+    return model, kit.count_flops(model)
 
 
 def snapshot(model):
@@ -36,7 +44,7 @@ class Properties(parameterized.TestCase, tf.test.TestCase):
     def test_dead_channels_go_and_outputs_stay(self, name):
         model = self.build(name)
         regularizer = mt.Regularizer(model)
-        self.assertEqual(regularizer.cost(), kit.count_flops(model))
+        self.assertEqual(regularizer.cost(), shared(name, self.library)[1])
         # Zeroing by width keeps tied layers in step. The stray zeros must not count as dead.
         rng = np.random.default_rng(0)
         for layer in kit.norms(model):
@@ -64,14 +72,14 @@ class Properties(parameterized.TestCase, tf.test.TestCase):
         small = mt.prune(model, score="group_lasso").model
         self.assertIs(type(small), type(model))
         self.assertEqual(kit.count_flops(small), left)
-        self.assertLess(left, kit.count_flops(model))
+        self.assertLess(left, shared(name, self.library)[1])
         self.assertAllClose(kit.infer(small, x), kit.infer(model, x), rtol=1e-5, atol=1e-5)
 
     @parameterized.named_parameters(EVERY_MODEL)
     def test_meets_a_budget_reloads_and_trains(self, name):
-        model = self.build(name)
+        model, flops = shared(name, self.library)
         small = mt.prune(model, budget=0.6).model
-        self.assertBetween(kit.count_flops(small) / kit.count_flops(model), 0.5, 0.6)
+        self.assertBetween(kit.count_flops(small) / flops, 0.5, 0.6)
 
         # tf_keras cannot write x[..., :3] to a .keras file.
         is_h5 = self.library == "tf_keras" and "Ellipsis" in snapshot(model)[0]
@@ -105,12 +113,12 @@ class Properties(parameterized.TestCase, tf.test.TestCase):
         none_alive = mt.Regularizer(model, threshold=2.0)
         regularizer = mt.Regularizer(model)
         slope_at_zero = float(none_alive.term())
-        expected = 2 * (kit.count_flops(model) - float(none_alive.cost())) - slope_at_zero
+        expected = 2 * (shared(name, self.library)[1] - float(none_alive.cost())) - slope_at_zero
         self.assertAllClose(regularizer.term(), expected, rtol=1e-6)
 
     @parameterized.named_parameters(EVERY_MODEL)
     def test_other_costs_predict_the_pruned_model(self, name):
-        model = self.build(name)
+        model, _ = shared(name, self.library)
         result = mt.prune(model, 0.7, cost="params", score="group_lasso")
         self.assertEqual(result.cost_after, result.model.count_params())
         self.assertLessEqual(result.cost_after, 0.7 * result.cost_before)
@@ -122,12 +130,12 @@ class Properties(parameterized.TestCase, tf.test.TestCase):
 
     @parameterized.named_parameters(EVERY_MODEL)
     def test_rounded_widths_and_their_structure_file(self, name):
-        model = self.build(name)
+        model, flops = shared(name, self.library)
+        pruner = mt.Pruner(model)  # One trace for the two budgets.
         with self.assertRaises(mt.BudgetError) as lowest:
-            mt.prune(model, 1e-6, round_to=3, min_width=2)
-        flops = kit.count_flops(model)
+            pruner.prune(1e-6, round_to=3, min_width=2)
         budget = (lowest.exception.lowest + flops) / 2
-        result = mt.prune(model, budget, round_to=3, min_width=2)
+        result = pruner.prune(budget, round_to=3, min_width=2)
         self.assertLessEqual(kit.count_flops(result.model), budget)
         for old, new in zip(kit.all_layers(model), kit.all_layers(result.model), strict=True):
             for key in ("filters", "units"):
@@ -145,7 +153,7 @@ class Properties(parameterized.TestCase, tf.test.TestCase):
     # Keras hands an explicit training=True on to all later layers, so there gates stay random.
     @parameterized.named_parameters(case for case in EVERY_MODEL if case[0] != "always_training")
     def test_gates_go_in_and_fold_away(self, name):
-        gated = mt.add_gates(self.build(name))
+        gated = mt.add_gates(shared(name, self.library)[0])
         rng = np.random.default_rng(0)
         for layer in gated._flatten_layers():
             if type(layer).__name__ == "Gate" and layer.logits.shape[0] > 1:

@@ -5,7 +5,13 @@ import pathlib
 from typing import Any
 
 RESULTS = pathlib.Path(__file__).parents[1] / "data" / "one_shot.jsonl"
-BUDGETS = {"distilbert": (0.5, 0.3, 0.15), "distilgpt2": (0.85, 0.74), "resnet18": (0.7, 0.5)}
+# The first budget of each model is timed with its measuring.
+BUDGETS: dict[str, tuple[Any, ...]] = {
+    "resnet18": (0.7, 0.5, 0.35),
+    "distilbert": (0.3, 0.5, 0.15, {"params": 0.3}),
+    "distilgpt2": (0.85, 0.74),
+    "smollm2": (0.85,),
+}
 
 
 def rows(**wanted: Any) -> list[dict[str, Any]]:

@@ -1,78 +1,142 @@
-"""Measures `prune(data=)` with its defaults. Each call has a process of its own, for its memory."""
+"""Measures `Pruner` with its defaults, in CPU time on one thread.
+
+Each model has a process of its own, for its memory.
+"""
 
 import argparse
+import functools
+import itertools
 import pathlib
 import resource
 import subprocess
 import sys
+import threading
 import time
+from collections.abc import Callable
+from typing import Any
+from unittest import mock
 
+from benchmarks import timing
 from benchmarks.one_shot import BUDGETS, rows, store
 
+WAYS = {True: "morphtools", False: "channels only"}
 _PROMPT, _WRITTEN = 16, 32
 
 
-def measure(folder: pathlib.Path, name: str, budget: float, examples: int | None) -> None:
-    import keras
-    import numpy as np
-
+def measure(folder: pathlib.Path, name: str, factor: bool) -> None:
+    timing.use_one_thread()
     import morphtools as mt
     from benchmarks import pretrained
+    from morphtools.outputs.fidelity import Judge
 
     task = pretrained.TASKS[name](folder)
-    data = task.train[0][:examples] if examples else task.calibration
+    data, is_language_model = task.calibration, task.metric == "perplexity"
 
     def predict() -> float:
-        start = time.perf_counter()
-        if isinstance(data, dict):  # All the logits of a language model would fill the memory.
-            for first in range(0, len(data["token_ids"]), 8):
-                task.model.predict_on_batch({k: v[first : first + 8] for k, v in data.items()})
-        else:
-            task.model.predict(data, verbose=0)
-        return time.perf_counter() - start
+        """All the logits of a language model would fill the memory."""
+        return 0 if is_language_model else _timed(lambda: task.model.predict(data, verbose=0))[1]
 
-    start = time.perf_counter()
-    result = mt.prune(task.model, budget, data=data, verbose=False)
-    seconds = time.perf_counter() - start
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20
+    predict()
+    pruner, before = mt.Pruner(task.model, data=data, verbose=False), predict()
     if not rows(way="original", model=name):
         store(way="original", model=name, share=1.0, value=task.measure(task.model, task.test))
-    if name == "distilgpt2":
-        ids = task.test[0]["token_ids"][:1, :_WRITTEN].copy()
-        mask = np.arange(_WRITTEN)[None] < _PROMPT
-        result.model.compile(sampler="greedy")
-        prompt = {"token_ids": ids * mask, "padding_mask": mask}
-        written = result.model.generate(prompt, stop_token_ids=None)["token_ids"]
-        logits = result.model({"token_ids": written, "padding_mask": np.ones_like(written)})
-        assert (keras.ops.argmax(logits, -1).numpy() == np.roll(written, -1))[0, _PROMPT:-1].all()
-    store(
-        way="morphtools",
-        model=name,
-        budget=budget,
-        examples=examples,
-        share=result.cost_after / result.cost_before,
-        value=task.measure(result.model, task.test),
-        seconds=round(seconds, 1),
-        predict_seconds=round(predict(), 1),
-        peak_gb=round(peak, 2),
-    )
+    judging, judge = list[float](), Judge.measure
+
+    def timed_judge(*arguments: Any) -> Any:
+        found, seconds = _timed(lambda: judge(*arguments))
+        judging.append(seconds)
+        return found
+
+    for budget in BUDGETS[name]:
+        with _Memory() as memory, mock.patch.object(Judge, "measure", timed_judge):
+            result, seconds = _timed(functools.partial(pruner.prune, budget, factor=factor))
+        peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20
+        # The machine's speed drifts, so the first call has a `predict` on either side.
+        warm = (before + predict()) / 2 if budget == BUDGETS[name][0] else None
+        if is_language_model:
+            _check_generate(result.model, task.test[0]["token_ids"])
+        store(
+            way=WAYS[factor],
+            model=name,
+            budget=budget,
+            share=result.cost_after / result.cost_before,
+            value=task.measure(result.model, task.test),
+            factored=len(result.structure.ranks),
+            fidelity={key: [each, *each.interval] for key, each in result.fidelity.items()},
+            warnings=len(result.warnings),
+            litert_share=_on_litert(task.model, result.model) if name == "resnet18" else None,
+            seconds=round(seconds, 1),
+            fidelity_seconds=round(sum(judging), 1),
+            predict_seconds=warm and round(warm, 1),
+            peak_gb=round(peak, 2),
+            gb_in_each_tenth=memory.tenths(),
+        )
+        del result, judging[:]
+
+
+def _on_litert(model: Any, small: Any) -> float:
+    """Returns the ratio of two image models' times on one thread, as they take turns."""
+    from morphtools.frontend import dispatch
+    from morphtools.options import Options
+    from morphtools.runtimes.bench import Bench
+
+    bench = Bench(dispatch.flatten(model, (224, 224, 3)), Options(runtime="litert"), "")
+    return round(bench.share([0], lambda: small).value, 3)
+
+
+def _timed(function: Callable[[], Any]) -> tuple[Any, float]:
+    start = time.process_time()
+    return function(), time.process_time() - start
+
+
+class _Memory(threading.Thread):
+    """Reads the resident memory each second, on Linux."""
+
+    def __enter__(self) -> "_Memory":
+        self._readings, self._is_over = list[float](), threading.Event()
+        self.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._is_over.set()
+        self.join()
+
+    def run(self) -> None:
+        while not self._is_over.wait(1):
+            pages = int(pathlib.Path("/proc/self/statm").read_text().split()[1])
+            self._readings.append(pages * resource.getpagesize() / 2**30)
+
+    def tenths(self) -> list[float]:
+        """Returns the most in each tenth of the time."""
+        count = len(self._readings)
+        parts = (self._readings[i * count // 10 : (i + 1) * count // 10] for i in range(10))
+        return [round(max(part, default=0), 2) for part in parts]
+
+
+def _check_generate(model: Any, tokens: Any) -> None:
+    """Asserts that `generate` writes what the plain forward pass would."""
+    import numpy as np
+
+    mask = np.arange(_WRITTEN)[None] < _PROMPT
+    model.compile(sampler="greedy")
+    prompt = {"token_ids": tokens[:1, :_WRITTEN] * mask, "padding_mask": mask}
+    written = model.generate(prompt, stop_token_ids=None)["token_ids"]
+    logits = model({"token_ids": written, "padding_mask": np.ones_like(written)})
+    assert (np.argmax(logits, -1) == np.roll(written, -1))[0, _PROMPT:-1].all()
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("data", type=pathlib.Path, help="the folder of the data sets")
-    parser.add_argument("--only", help="one run, as MODEL,BUDGET or MODEL,BUDGET,EXAMPLES")
+    parser.add_argument("--only", choices=BUDGETS, help="one model")
+    parser.add_argument("--no_factor", action="store_true", help="remove channels only")
     arguments = parser.parse_args()
     if arguments.only:
-        name, budget, *count = arguments.only.split(",")
-        return measure(arguments.data, name, float(budget), int(count[0]) if count else None)
-    runs = [(name, budget, None) for name, budgets in BUDGETS.items() for budget in budgets]
-    # A tenth of the calibration data, and ten times it, show how time and memory grow.
-    for name, budget, examples in [*runs, ("resnet18", 0.5, 50), ("distilbert", 0.3, 5120)]:
-        if not rows(way="morphtools", model=name, budget=budget, examples=examples):
-            run = ",".join(str(each) for each in (name, budget, examples) if each)
-            command = ["-m", "benchmarks.one_shot.ours", str(arguments.data), "--only", run]
-            subprocess.run([sys.executable, *command], check=True)
+        return measure(arguments.data, arguments.only, not arguments.no_factor)
+    for factor, name in itertools.product(WAYS, BUDGETS):
+        if not rows(way=WAYS[factor], model=name):
+            command = ["-m", "benchmarks.one_shot.ours", str(arguments.data), "--only", name]
+            subprocess.run([sys.executable, *command, *["--no_factor"] * (not factor)], check=True)
 
 
 if __name__ == "__main__":

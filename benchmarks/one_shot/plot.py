@@ -7,7 +7,11 @@ from matplotlib import pyplot
 from benchmarks.one_shot import rows
 
 TITLES = {"distilbert": "DistilBERT on SST-2, 512 sentences", "resnet18": "ResNet-18, 500 photos"}
-LABELS = {"morphtools": "morphtools, no labels", "Torch-Pruning": "Torch-Pruning, with labels"}
+LABELS = {
+    "morphtools": "morphtools, no labels",
+    "channels only": "morphtools, channels alone",
+    "Torch-Pruning": "Torch-Pruning, with labels",
+}
 
 
 def main() -> None:
@@ -16,7 +20,8 @@ def main() -> None:
     for panel, (name, title) in zip(panels, TITLES.items(), strict=True):
         for way, label in LABELS.items():
             found = rows(way="original", model=name) + rows(way=way, model=name)
-            points = sorted((100 * r["share"], r["value"]) for r in found if not r.get("examples"))
+            of_flops = (row for row in found if not isinstance(row.get("budget"), dict))
+            points = sorted((100 * row["share"], row["value"]) for row in of_flops)
             panel.plot(*zip(*points, strict=True), marker="o", label=label)
         panel.set(title=title, xlabel="FLOPs left, %", ylabel="Test accuracy, %")
         panel.grid(alpha=0.3)

@@ -160,11 +160,16 @@ def measure(task: Any) -> None:
             value = accuracy(task, model, task.tuning)
             store(way="rival_tuning", model=task.name, choice=choice, value=value)
     choice = max(rows(way="rival_tuning", model=task.name), key=lambda row: row["value"])["choice"]
-    for budget in BUDGETS[task.name]:
-        if not rows(way="Torch-Pruning", model=task.name, budget=budget):
-            model, share = pruned(task, budget, choice, task.calibration)
-            found = {"share": share, "value": accuracy(task, model, task.test), "choice": choice}
-            store(way="Torch-Pruning", model=task.name, budget=budget, **found)
+    for budget in _missing(task.name):
+        model, share = pruned(task, budget, choice, task.calibration)
+        found = {"share": share, "value": accuracy(task, model, task.test), "choice": choice}
+        store(way="Torch-Pruning", model=task.name, budget=budget, **found)
+
+
+def _missing(name: str) -> list[float]:
+    """Returns the budgets of FLOPs that have no result yet."""
+    shares = (each for each in BUDGETS[name] if isinstance(each, float))
+    return [each for each in shares if not rows(way="Torch-Pruning", model=name, budget=each)]
 
 
 def main() -> None:
@@ -172,7 +177,7 @@ def main() -> None:
     parser.add_argument("data", type=pathlib.Path, help="the folder of the data sets")
     folder = parser.parse_args().data
     for kind in (DistilBert, ResNet):
-        if len(rows(way="Torch-Pruning", model=kind.name)) < len(BUDGETS[kind.name]):
+        if _missing(kind.name):
             measure(kind(folder))
 
 

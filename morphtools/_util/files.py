@@ -1,7 +1,9 @@
 """Reads JSON files, and writes files so that a reader sees the old or the new, never a part."""
 
+import collections
 import contextlib
 import hashlib
+import io
 import json
 import os
 import pathlib
@@ -22,6 +24,11 @@ Location = pathlib.Path | str
 def is_remote(path: str | os.PathLike[str]) -> bool:
     """Returns whether a path has a scheme, such as gs://."""
     return "://" in str(path)
+
+
+def location(path: Location) -> Location:
+    """Reads a path, which may start with ~. A bucket's stays text, since a Path would mangle it."""
+    return str(path) if is_remote(path) else pathlib.Path(path).expanduser()
 
 
 @contextlib.contextmanager
@@ -120,6 +127,15 @@ def start_of(path: Location, size: int = 4096) -> bytes:
     return b""
 
 
+def read_bytes(path: Location, limit: int) -> bytes:
+    """Returns a file's content, and stops with an error once that is past the limit."""
+    content = io.BytesIO()
+    with reworded(f"Cannot read {path}"), open_to_read(path) as file:
+        while content.write(file.read(2**20)):
+            size_limits.check_size(path, content.tell(), limit)
+    return content.getvalue()
+
+
 def digest(path: Location) -> str:
     """Returns a fingerprint of a file's content."""
     hashed = hashlib.sha256()
@@ -147,20 +163,16 @@ def remove_if_empty(folder: Location) -> None:
             _gfile().rmtree(folder)
 
 
-def shown(path: Location) -> str:
-    """Returns a path as any terminal can print it, also where its bytes are not UTF-8."""
-    return os.fsencode(path).decode(errors="backslashreplace")
-
-
 def write_text(path: str | os.PathLike[str], text: str) -> None:
     """Writes UTF-8 to any path that TensorFlow can reach."""
     with _drafting(path) as draft, _gfile().GFile(draft, "wb") as file:
-        file.write(text.encode())
+        file.write(text.encode(errors="backslashreplace"))
 
 
-def write_json(path: str | os.PathLike[str], content: Any) -> None:
-    """Writes indented JSON."""
-    write_text(path, json.dumps(content, indent=2, ensure_ascii=False, allow_nan=False) + "\n")
+def write_json(path: str | os.PathLike[str], content: object) -> None:
+    """Writes indented JSON, with null for a number that is not finite."""
+    finite = json.loads(json.dumps(content), parse_constant=lambda _: None)
+    write_text(path, json.dumps(finite, indent=2, ensure_ascii=False) + "\n")
 
 
 def read_json(path: str | os.PathLike[str]) -> Any:
@@ -168,19 +180,17 @@ def read_json(path: str | os.PathLike[str]) -> Any:
     path = os.path.expanduser(path)
 
     def without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-        found: dict[str, Any] = {}
-        for key, value in pairs:
-            if key in found:
-                raise ValueError(f"the key {key!r} is repeated")
-            found[key] = value
+        if len(found := dict(pairs)) < len(pairs):
+            [(key, _)] = collections.Counter(key for key, _ in pairs).most_common(1)
+            raise ValueError(f"the key {key!r} is repeated")
         return found
 
+    text = read_bytes(path, size_limits.JSON_BYTES)
+    too_deep = f"{path} is nested more than {size_limits.JSON_DEPTH} deep. Is it the right file?"
     try:
-        with reworded(f"Cannot read {path}"), _gfile().GFile(path, "rb") as file:
-            size_limits.check_size(path, file.size(), size_limits.JSON_BYTES)
-            return json.loads(file.read(), object_pairs_hook=without_repeats)
-    except MorphtoolsError:
-        raise
+        content = json.loads(text, object_pairs_hook=without_repeats)
+    except RecursionError:
+        raise MorphtoolsError(too_deep) from None
     except json.JSONDecodeError as error:
         line = error.doc.splitlines()[error.lineno - 1 : error.lineno]
         near = "".join(line)[max(0, error.colno - 40) : error.colno + 20].strip()
@@ -189,8 +199,19 @@ def read_json(path: str | os.PathLike[str]) -> Any:
         raise MorphtoolsError(
             f"{path} is not valid JSON: {error}, near {near!r}.{advice}"
         ) from error
-    except (ValueError, RecursionError) as error:
+    except ValueError as error:
         raise MorphtoolsError(f"{path} is not valid JSON: {error}.") from error
+    if _depth(content) > size_limits.JSON_DEPTH:
+        raise MorphtoolsError(too_deep)
+    return content
+
+
+def _depth(content: object) -> int:
+    depth, level = 0, [content]
+    while nests := [each for each in level if isinstance(each, dict | list)]:
+        level = [v for each in nests for v in (each.values() if isinstance(each, dict) else each)]
+        depth += 1
+    return depth
 
 
 def _gfile() -> Any:

@@ -10,6 +10,8 @@ import sys
 import tempfile
 from collections.abc import Iterator
 
+import filelock
+
 from morphtools._util import files
 from morphtools._util.files import Location
 from morphtools.errors import MorphtoolsError
@@ -28,34 +30,29 @@ def locked(*folders: Location | None) -> Iterator[None]:
     with contextlib.ExitStack() as stack:
         for folder in distinct.values():
             files.check_writable(folder)
-            if sys.platform != "win32":
-                _lock(folder, stack)
+            _lock(folder, stack)
         yield
 
 
 def _lock(folder: Location, stack: contextlib.ExitStack) -> None:
-    import fcntl
-
     with files.reworded(f"Cannot lock the folder {folder}"):
-        descriptor = os.open(_stand_in(folder) if files.is_remote(folder) else folder, os.O_RDONLY)
+        descriptor = _opened(folder)
     _held.add(descriptor)
     stack.callback(_release, descriptor)
-    try:
-        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except BlockingIOError as error:
-        raise MorphtoolsError(
-            f"Another run is using {folder}. Wait for it to end, or choose another folder."
-        ) from error
-    except OSError:
-        pass  # Some mounted file systems have no locks, and must still take a run.
+    # Some mounted file systems have no locks, and must still take a run.
+    with contextlib.suppress(OSError):
+        if not filelock.lock_descriptor(descriptor, blocking=False):
+            raise MorphtoolsError(
+                f"Another run is using {folder}. Wait for it to end, or choose another folder."
+            )
 
 
-def _stand_in(folder: Location) -> str:
-    """Returns a local folder to lock for a bucket's, which keeps out this machine's other runs."""
+def _opened(folder: Location) -> int:
+    """For a folder that cannot be opened, a local file keeps out this machine's other runs."""
+    if not files.is_remote(folder) and sys.platform != "win32":
+        return os.open(folder, os.O_RDONLY)
     digest = hashlib.sha256(os.fsencode(files.canonical(folder))).hexdigest()[:32]
-    path = os.path.join(tempfile.gettempdir(), f"morphtools-lock-{digest}")
-    os.makedirs(path, exist_ok=True)
-    return path
+    return os.open(os.path.join(tempfile.gettempdir(), f"morphtools-{digest}.lock"), os.O_CREAT)
 
 
 def _release(*descriptors: int) -> None:

@@ -15,3 +15,14 @@ def paused() -> Iterator[None]:
     finally:
         if was_enabled:
             gc.enable()
+
+
+@contextlib.contextmanager
+def young_only() -> Iterator[None]:
+    """Puts off the full collections, for work that is too long to do without any."""
+    thresholds = gc.get_threshold()
+    gc.set_threshold(*thresholds[:2], 2**30)
+    try:
+        yield
+    finally:
+        gc.set_threshold(*thresholds)

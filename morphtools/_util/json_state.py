@@ -1,7 +1,7 @@
 """Plain Python state that goes into a `tf.train.Checkpoint`, and the check of whose state it is."""
 
 import json
-from collections.abc import Collection, Mapping
+from collections.abc import Collection
 from typing import Any
 
 import tensorflow as tf
@@ -53,21 +53,16 @@ class JsonState(tf.train.experimental.PythonState):
         for key in self.optional_keys():
             if theirs.get(key) is None or own.get(key) is None:
                 theirs[key] = own[key] = None
-        return _differences(theirs, own)
-
-
-def _differences(saved: Mapping[str, Any], own: Mapping[str, Any]) -> list[str]:
-    return [
-        f"{key}: {saved.get(key, 'absent')} in the checkpoint, {own.get(key, 'absent')} here"
-        for key in {**own, **saved}
-        if saved.get(key) != own.get(key)
-    ]
+        return [
+            f"{key}: {theirs.get(key, 'absent')} in the checkpoint, {own.get(key, 'absent')} here"
+            for key in own | theirs
+            if theirs.get(key) != own.get(key)
+        ]
 
 
 def mismatch(subject: str, problems: list[str]) -> MorphtoolsError:
     """Returns the error for a checkpoint that is not of these objects."""
-    lines = problems[:_MOST_LINES]
-    if len(problems) > len(lines):
-        lines.append(f"and {len(problems) - len(lines)} more")
-    listed = "".join(f"\n  {line}" for line in lines)
+    listed = "".join(f"\n  {line}" for line in problems[:_MOST_LINES])
+    if len(problems) > _MOST_LINES:
+        listed += f"\n  and {len(problems) - _MOST_LINES} more"
     return MorphtoolsError(f"{subject} does not match, and nothing was restored:{listed}")

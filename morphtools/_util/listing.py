@@ -1,19 +1,21 @@
 """Lists all the files under a folder, local or in a bucket."""
 
-import dataclasses
+import functools
 import glob
 import itertools
 import os
 import pathlib
+from collections.abc import Callable, Hashable
+from typing import NamedTuple
 
 import tensorflow as tf
 
-from morphtools._util import files
+from morphtools._util import files, size_limits
 from morphtools._util.files import Location
+from morphtools.errors import MorphtoolsError
 
 
-@dataclasses.dataclass
-class Folder:
+class Entries(NamedTuple):
     """What a folder holds.
 
     Attributes:
@@ -22,18 +24,45 @@ class Folder:
         unread: The paths of its hidden subfolders, and of its links that lead back up.
     """
 
-    path: str
-    names: list[str] = dataclasses.field(default_factory=list)
-    folders: dict[str, "Folder"] = dataclasses.field(default_factory=dict)
-    unread: list[str] = dataclasses.field(default_factory=list)
+    names: list[str]
+    folders: dict[str, "Folder"]
+    unread: list[str]
+
+
+class Folder:
+    """A folder that is listed on first use, since links can give one a vast number of paths."""
+
+    def __init__(self, path: str, list_entries: Callable[[], Entries]) -> None:
+        self.path, self.entries = path, functools.cache(list_entries)
+
+    @property
+    def folders(self) -> dict[str, "Folder"]:
+        """Its subfolders, by sorted name."""
+        return self.entries().folders
 
     def walk(self) -> list["Folder"]:
-        """Returns this folder and all those under it."""
-        return [self, *(each for folder in self.folders.values() for each in folder.walk())]
+        """Returns this folder and all those under it, each once, by its shortest path."""
+        found, seen = [self], {identity(self.path)}
+        for folder in found:
+            for inner in folder.folders.values():
+                if (key := identity(inner.path)) not in seen:
+                    seen.add(key)
+                    found.append(inner)
+        return found
 
     def paths(self) -> list[str]:
         """Returns the sorted paths of the files at every depth."""
-        return sorted(f"{folder.path}/{name}" for folder in self.walk() for name in folder.names)
+        return sorted(f"{f.path}/{name}" for f in self.walk() for name in f.entries().names)
+
+
+def identity(path: str) -> Hashable:
+    """Returns the same value for all symbolic and hard links to one file or folder."""
+    try:
+        status = os.stat(path)
+    except OSError:  # It is in a bucket, or a link to nothing.
+        return path
+    # Some network file systems number no files.
+    return (status.st_dev, status.st_ino) if status.st_ino else os.path.realpath(path)
 
 
 def is_hidden(name: str) -> bool:
@@ -42,26 +71,41 @@ def is_hidden(name: str) -> bool:
 
 
 def read_tree(folder: Location) -> Folder:
-    """Lists a folder at every depth, following links but for those that would make a loop."""
+    """Returns a folder to walk. Links are followed, but for those that would make a loop."""
+    if not files.is_remote(folder):
+        return Folder(str(folder), functools.partial(_local, str(folder), ()))
     with files.reworded(f"Cannot list {folder}"):
-        return _remote(str(folder).rstrip("/")) if files.is_remote(folder) else _local(str(folder))
+        return _remote(str(folder).rstrip("/"))
 
 
-def _local(path: str, above: tuple[pathlib.Path, ...] = ()) -> Folder:
-    folder, above = Folder(path), (*above, pathlib.Path(os.path.realpath(path)))
+def _check_depth(path: str, depth: int) -> None:
+    if depth > size_limits.FOLDER_DEPTH:
+        raise MorphtoolsError(
+            f"The folders under {path} are nested more than {size_limits.FOLDER_DEPTH} deep. Move "
+            "their files up."
+        )
+
+
+def _local(path: str, above: tuple[pathlib.Path, ...]) -> Entries:
+    found, above = Entries([], {}, []), (*above, pathlib.Path(os.path.realpath(path)))
+    _check_depth(str(above[0]), len(above) - 1)
 
     def leads_up(link: str) -> bool:
-        return any(each.is_relative_to(os.path.realpath(link)) for each in above)
+        target = os.path.realpath(link)
+        return any(each.is_relative_to(target) for each in above)
 
-    for entry in sorted(os.scandir(path), key=lambda entry: entry.name):
+    with files.reworded(f"Cannot list {path}"):
+        entries = sorted(os.scandir(path), key=lambda entry: entry.name)
+    for entry in entries:
         is_link = entry.is_symlink()
         if not (os.path.isdir(entry) if is_link else entry.is_dir()):
-            folder.names.append(entry.name)
+            found.names.append(entry.name)
         elif is_hidden(entry.name) or (is_link and leads_up(entry.path)):
-            folder.unread.append(entry.path)
+            found.unread.append(entry.path)
         else:
-            folder.folders[entry.name] = _local(entry.path, above)
-    return folder
+            inner = functools.partial(_local, entry.path, above)
+            found.folders[entry.name] = Folder(entry.path, inner)
+    return found
 
 
 def _remote(path: str) -> Folder:
@@ -71,17 +115,22 @@ def _remote(path: str) -> Folder:
         found = tf.io.gfile.glob(glob.escape(path) + "/*" * depth)
         if not found:
             break
+        _check_depth(path, depth - 1)
         entries.update(tuple(each.rstrip("/").split("/")[-depth:]) for each in found)
+
+    def to_fill(*names: str) -> Folder:
+        return Folder("/".join([path, *names]), lambda: Entries([], {}, []))
+
     parents = {entry[:-1] for entry in entries}
-    folders: dict[tuple[str, ...], Folder] = {(): Folder(path)}
+    folders: dict[tuple[str, ...], Folder] = {(): to_fill()}
     for entry in sorted(entries):
         if (parent := folders.get(entry[:-1])) is None:
             continue
         name = entry[-1]
         if entry not in parents:
-            parent.names.append(name)
+            parent.entries().names.append(name)
         elif is_hidden(name):
-            parent.unread.append(f"{parent.path}/{name}")
+            parent.entries().unread.append(f"{parent.path}/{name}")
         else:
-            folders[entry] = parent.folders[name] = Folder(f"{parent.path}/{name}")
+            folders[entry] = parent.folders[name] = to_fill(*entry)
     return folders[()]

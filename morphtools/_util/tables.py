@@ -3,18 +3,27 @@
 import io
 from collections.abc import Iterable
 from html import escape
+from typing import Any
 
 from rich import box
 from rich.console import Console
 from rich.table import Table
+from rich.text import Text
+
+from morphtools.errors import printable
+
+
+class _TextTable(Table):
+    def add_row(self, *cells: object, **options: Any) -> None:
+        super().add_row(*(Text(printable(cell)) for cell in cells), **options)
 
 
 def table(first: str, *numbers: str) -> Table:
-    """Returns a table with a column of names and columns of numbers."""
-    empty = Table(box=box.SIMPLE_HEAD)
+    """Returns a table with a column of names and columns of numbers. Its cells stay text."""
+    empty = _TextTable(box=box.SIMPLE_HEAD)
     empty.add_column(first, overflow="fold")
     for heading in numbers:
-        empty.add_column(heading, justify="right", no_wrap=True)
+        empty.add_column(Text(printable(heading)), justify="right", no_wrap=True)
     return empty
 
 
@@ -42,7 +51,5 @@ def paragraphs(lines: Iterable[object]) -> str:
 def text(filled: Table) -> str:
     """Renders a table as plain text, as wide as it needs to be."""
     out = io.StringIO()
-    Console(
-        file=out, width=400, markup=False, emoji=False, force_jupyter=False, color_system=None
-    ).print(filled)
+    Console(file=out, width=400, force_jupyter=False, color_system=None).print(filled)
     return "\n".join(line.rstrip() for line in out.getvalue().splitlines() if line.strip())

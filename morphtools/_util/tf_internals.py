@@ -4,13 +4,15 @@ import contextlib
 import functools
 import gc
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import tensorflow as tf
+from tensorflow.core.framework import variable_pb2
+from tensorflow.core.protobuf import meta_graph_pb2
 from tensorflow.python.checkpoint import checkpoint
 from tensorflow.python.distribute import packed_distributed_variable
-from tensorflow.python.eager import record, wrap_function
+from tensorflow.python.eager import context, execute, record, wrap_function
 from tensorflow.python.framework import kernels, ops
 from tensorflow.python.ops import resource_variable_ops
 from tensorflow.python.saved_model import save_context
@@ -36,17 +38,61 @@ def function_graph(graph: tf.Graph, name: str) -> tf.Graph | None:
     return None
 
 
+def eager_mode() -> contextlib.AbstractContextManager[None]:
+    """Runs ops eagerly, even inside a graph or where eager execution is disabled."""
+    return context.eager_mode()
+
+
 def scratch_graph() -> tf.Graph:
     """Returns an empty graph that captures eager variables, as the body of a function does."""
     return tf.__internal__.FuncGraph("morphtools_trace")
 
 
-def runnable(graph: tf.Graph) -> Any:
-    """Returns an object whose `prune(feeds, fetches)` makes a function of a part of a trace."""
-    # The parts are lifted out of `graph`, so the function itself can be an empty one.
+def part_of(
+    graph: tf.Graph, feeds: list[tf.Tensor], fetches: list[tf.Tensor]
+) -> Callable[..., Any]:
+    """Returns a part of a trace as a function."""
+    # The part is lifted out of `graph`, so the function itself can be an empty one.
     wrapped = wrap_function.wrap_function(lambda: None, [])
     wrapped._func_graph = graph
-    return wrapped
+    # Without a signature, each call would first fail to match one, and print its tensors.
+    specs = tuple(tf.TensorSpec(each.shape, each.dtype) for each in feeds)
+    return wrapped.prune(feeds, fetches, input_signature=(specs, {}))
+
+
+def eager_kernel(op: tf.Operation) -> Callable[[list[tf.Tensor]], Sequence[tf.Tensor]]:
+    """Returns a function that runs an op of a trace on eager tensors."""
+    if op.type == "Const":
+        value = tf.constant(tf.make_ndarray(op.get_attr("value")), op.outputs[0].dtype)
+        return lambda _: [value]
+    definitions, kind, count = op.op_def.attr, op.type, len(op.outputs)
+    # Only a function can read the packed handle of a distributed variable.
+    is_packed = any("_composite_device" in each.op.node_def.attr for each in op.inputs)
+    if is_packed or any(a.type.endswith(("func", "func)", "shape", "shape)")) for a in definitions):
+        return function_kernel(op)
+    attrs = tuple(part for each in definitions for part in (each.name, op.get_attr(each.name)))
+    eager = context.context()
+    return lambda inputs: execute.quick_execute(kind, count, inputs, attrs, eager) or ()
+
+
+def function_kernel(
+    op: tf.Operation, jit_compile: bool | None = None
+) -> Callable[[list[tf.Tensor]], Sequence[tf.Tensor]]:
+    """Returns a `tf.function` of one op, which may be a call or a loop."""
+
+    def run(inputs: list[tf.Tensor]) -> Sequence[tf.Tensor]:
+        graph, attrs = tf.compat.v1.get_default_graph(), dict(op.node_def.attr)
+        for attr in attrs.values():
+            for function in filter(None, (each.name for each in (attr.func, *attr.list.func))):
+                graph._add_function_recursive(op.graph._get_function(function))
+        return graph.create_op(op.type, inputs, attrs=attrs).outputs
+
+    return tf.function(run, autograph=False, jit_compile=jit_compile, reduce_retracing=True)
+
+
+def pass_gradient(op: tf.Operation) -> None:
+    """Gives an op of a trace the gradient of an identity."""
+    op._set_attr("_gradient_op_type", tf.compat.v1.AttrValue(s=b"Identity"))
 
 
 def keep_weights_outside_flatbuffer(converter: Any) -> None:
@@ -101,6 +147,32 @@ def function_bodies(op: tf.Operation) -> list[tf.Graph]:
 def is_dispatched(function: Any) -> bool:
     """Returns whether a function is an op of TensorFlow's, which other types can overload."""
     return hasattr(function, "_tf_fallback_dispatchers")
+
+
+def meta_graphs(folder: str) -> Sequence[tf.compat.v1.MetaGraphDef]:
+    """Parses a SavedModel as its loader does, and runs nothing."""
+    return tf.__internal__.saved_model.parse_saved_model(folder).meta_graphs
+
+
+def v1_entry_points(graph: tf.compat.v1.MetaGraphDef) -> tuple[list[Any], list[str], list[str]]:
+    """Returns a TF1 model's assets, and the names of its initializers and of its outputs."""
+    held = graph.collection_def
+    packed = held["saved_model_assets"].any_list.value
+    assets = graph.asset_file_def or [
+        meta_graph_pb2.AssetFileDef.FromString(a.value) for a in packed
+    ]
+    keys = "saved_model_main_op", "legacy_init_op", "table_initializer"
+    initializers = [name for key in keys for name in held[key].node_list.value]
+    variables = map(variable_pb2.VariableDef.FromString, held["local_variables"].bytes_list.value)
+    initializers += [each.initializer_name for each in variables]
+    outputs: list[str] = []
+    for key, signature in graph.signature_def.items():
+        infos = list(signature.outputs.values())
+        for info in infos:  # It grows by the parts of composite tensors.
+            infos += info.composite_tensor.components
+            names = info.name, *(name for _, name in info.coo_sparse.ListFields())
+            (initializers if key == "__saved_model_init_op" else outputs).extend(names)
+    return list(assets), initializers, outputs
 
 
 def is_stateful(op: tf.Operation) -> bool:

@@ -8,6 +8,7 @@ import pydantic
 import yaml
 
 from morphtools._util import amounts, files, size_limits
+from morphtools._util.files import Location
 from morphtools.errors import MorphtoolsError, sentence, suggestion
 
 Schema = TypeVar("Schema", bound=pydantic.BaseModel)
@@ -32,10 +33,10 @@ class _Loader(yaml.BaseLoader):
         return mapping
 
 
-def read_settings(path: pathlib.Path | str) -> dict[str, Any]:
+def read_settings(path: Location) -> dict[str, Any]:
     """Returns the file's keys in lower case, with their values. Keys with no value are left out."""
-    text = _read_text(path)
     try:
+        text = _read_text(path)
         _check_extent(text, path)
         content = yaml.load(text, _Loader)
     except yaml.MarkedYAMLError as error:
@@ -45,13 +46,13 @@ def read_settings(path: pathlib.Path | str) -> dict[str, Any]:
             f"{path}, line {index + 1}: {error.problem}. The line reads: {line[:80]!r}"
         ) from error
     except yaml.YAMLError as error:
-        raise _not_text(path) from error
+        raise MorphtoolsError(f"{path} is not UTF-8 or UTF-16 text. Save it as UTF-8.") from error
     if not isinstance(content, dict):
         raise MorphtoolsError(f"{path} must hold lines of the form `key: value`, and has none.")
     return {key: value for key, value in content.items() if value is not None}
 
 
-def _check_extent(text: str, path: pathlib.Path | str) -> None:
+def _check_extent(text: str, path: Location) -> None:
     """Refuses too many values or levels, with each alias counted as what it stands for."""
     values, anchored = 0, {}
     # For each open list or mapping: its anchor, the values before it, and the levels within it.
@@ -75,9 +76,7 @@ def _check_extent(text: str, path: pathlib.Path | str) -> None:
             raise MorphtoolsError(f"{path} holds more than {size_limits.SETTINGS_VALUES:,} values.")
 
 
-def validate(
-    schema: type[Schema], settings: dict[str, Any], path: pathlib.Path | str, what: str
-) -> Schema:
+def validate(schema: type[Schema], settings: dict[str, Any], path: Location, what: str) -> Schema:
     """Checks the settings of the file `path`, and raises an error that lists every wrong key."""
     folder = path.parent if isinstance(path, pathlib.Path) else path.rpartition("/")[0]
     try:
@@ -111,17 +110,8 @@ def listed(value: Any) -> Any:
     return [value] if isinstance(value, str) else value
 
 
-def _read_text(path: files.Location) -> str:
-    with files.reworded(f"Cannot read {path}"), files.open_to_read(path) as file:
-        data = file.read(size_limits.SETTINGS_BYTES + 1)
-    size_limits.check_size(path, len(data), size_limits.SETTINGS_BYTES)
-    try:
-        text = yaml.reader.Reader(data).prefix(len(data)).strip("\ufeff\0")
-    except yaml.YAMLError as error:
-        raise _not_text(path) from error
+def _read_text(path: Location) -> str:
+    data = files.read_bytes(path, size_limits.SETTINGS_BYTES)
+    text = yaml.reader.Reader(data).prefix(len(data)).strip("\ufeff\0")
     # Text copied from a web page has no-break spaces where YAML needs plain ones.
     return re.sub(r"(?m)(^|:)[ \xa0]+", lambda match: match[0].replace("\xa0", " "), text)
-
-
-def _not_text(path: pathlib.Path | str) -> MorphtoolsError:
-    return MorphtoolsError(f"{path} is not UTF-8 or UTF-16 text. Save it as UTF-8.")

@@ -1,18 +1,21 @@
 """Ranks channels by the harm that removing them does to the outputs, on one scale for all."""
 
 import collections
+import dataclasses
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import NamedTuple
 
 import numpy as np
 from scipy.sparse import coo_array, csgraph
 
-from morphtools.calibration import brain_surgeon
-from morphtools.calibration.examples import Examples
+from morphtools.calibration import brain_surgeon, trial_cuts
 from morphtools.calibration.linear_maps import LinearMap
-from morphtools.calibration.measurement import Measurement, Reader
+from morphtools.calibration.measurement import KernelMoments
+from morphtools.calibration.traced import Levels, Traced
 from morphtools.calibration.trial_cuts import TrialCuts
 from morphtools.costs.network import Network
 from morphtools.graph.flat import Weight
+from morphtools.outputs.comparison import Comparison
 from morphtools.selection.ranking import Coverage
 
 # The second moment of more inputs than this would take too much memory and time.
@@ -20,32 +23,38 @@ MOST_INPUTS = 6144
 # A trial takes channels out until it should do this harm, and between these shares of them.
 _TRIAL_LOSS, _TRIAL_SHARES = 0.02, (0.2, 0.7)
 # All trials together take at most this many passes over the examples.
-_TRIAL_PASSES = 2
+_TRIAL_PASSES = 0.4
 # Bounds on a trial's ratio to the estimate.
 _RATIOS = 0.3, 1000
 # Later layers can make up for a cut in a branch through the residual sum, but not in the trunk.
 _TRUNK_FACTOR = 2
 
 
+@dataclasses.dataclass(frozen=True)
 class DataRanking:
-    """A `Ranking`, which has its scores once `rank` has been called."""
+    """A `Ranking` by each channel's harm, in the loss for one example.
 
-    name, threshold, compares_across_layers = "data", 0.0, True
+    Attributes:
+        measure: Returns the harms. It is called only once they are needed.
+    """
 
-    def __init__(self, network: Network) -> None:
-        self.coverage = Coverage(network.made_groups, "convolution or dense layer")
-        self._scores = np.zeros(network.channels.count)
+    coverage: Coverage
+    measure: Callable[[], np.ndarray]
+    name, threshold, compares_across_layers, needs_data = "data", 0.0, True, True
 
     def scores(self) -> np.ndarray:
-        """Returns each channel's harm, in the loss for one example."""
-        return self._scores
-
-    def rank(self, scores: np.ndarray) -> None:
-        """Sets the scores."""
-        self._scores = scores
+        return self.measure()
 
 
-class Readers:
+class _Component(NamedTuple):
+    """Channels that share the kernels which read them, the ids of those, and their first use."""
+
+    channels: np.ndarray
+    keys: list[int]
+    first: LinearMap
+
+
+class Consumers:
     """Finds the kernels that read the channels of the mask `is_prunable`.
 
     Attributes:
@@ -54,10 +63,9 @@ class Readers:
         others: The weights by which those channels are scored that anything else reads.
     """
 
-    def __init__(
-        self, network: Network, is_prunable: np.ndarray, maps: Mapping[int, Sequence[LinearMap]]
-    ) -> None:
-        self._network, self._is_prunable, self._maps = network, is_prunable, maps
+    def __init__(self, network: Network, is_prunable: np.ndarray, given: Traced) -> None:
+        self._network, self._is_prunable, self._given = network, is_prunable, given
+        self._maps = maps = given.maps
         self.channels: dict[int, np.ndarray] = {}
         is_read, self._has_others = np.zeros_like(is_prunable), np.zeros_like(is_prunable)
         for product in network.products:
@@ -81,34 +89,54 @@ class Readers:
 
     def harms(
         self,
-        measured: Measurement,
-        trials: TrialCuts,
-        examples: Examples,
+        moments: dict[int, KernelMoments],
+        by_weights: Mapping[int, np.ndarray],
+        levels: Levels,
+        held_out: Comparison,
+        share: float,
         step: Callable[[float], None],
     ) -> np.ndarray:
-        """Returns the scores. `step` is told each share of the work that is done."""
-        harms = self._harms_by_weights(measured.harms)
-        factors, components = np.full(len(harms), np.nan), list(self._components())
-        share = _TRIAL_PASSES * examples.count / examples.held_out / max(len(components), 1)
-        for channels, keys in components:
-            readers = {key: measured.readers.pop(key) for key in keys}
-            readers = {key: reader for key, reader in readers.items() if reader.inputs.count}
-            blocks = [
-                block
-                for key, reader in readers.items()
-                for block in self._blocks(key, reader, trials, channels, examples.count)
-            ]
-            harms[channels] = brain_surgeon.harms_in_turn(blocks, harms[channels])
-            del blocks
-            if readers and not self._has_others[channels].any():
+        """Returns the scores, and empties `moments` as it goes.
+
+        Args:
+            by_weights: For each of `others`, the harm of zeroing each entry.
+            share: Of all examples, that which is held out.
+            step: Is told each share of the work that is done.
+        """
+        harms = self._harms_by_weights(by_weights)
+        components = sorted(self._components(levels), key=lambda c: levels[c.first.output.op])
+        kinds = collections.defaultdict(list)
+        for index, (channels, keys, first) in enumerate(components):
+            has_gradients = all(moments[key].gradients.count for key in keys)
+            if has_gradients and not self._has_others[channels].any():
+                rows = (self.channels[id(first.variable)] >= 0).sum() // len(channels)
+                kinds[first.has_window, len(keys) > 1, rows].append(index)
+        tried = trial_cuts.spread(kinds.values(), len(components))
+        starts = [components[index].first for index in tried]
+        trials = TrialCuts(
+            self._given, held_out, starts, _TRIAL_PASSES / share / max(len(tried), 1)
+        )
+        factors: dict[int, float] = {}
+        for index, (channels, keys, _) in enumerate(components):
+            own = {key: each for key in keys if (each := moments.pop(key)).gradients.count}
+            blocks = (block for key in own for block in self._blocks(key, own[key], channels))
+            harms[channels] = brain_surgeon.greedy_obs_scores(list(blocks), harms[channels])
+            if index in tried:
                 gone, expected = _trial(channels, harms[channels])
-                cuts = {k: (r.inputs, np.isin(self.channels[k], gone)) for k, r in readers.items()}
-                if (ratio := trials.loss(cuts, share) / expected) > 0:
-                    factors[channels] = self._factor(np.clip(ratio, *_RATIOS), keys)
+                cuts = ((self._maps[k], own[k], np.isin(self.channels[k], gone)) for k in own)
+                trials.advance()
+                loss = trials.loss(each for cut in cuts for each in trials.without_rows(*cut))
+                if (ratio := loss / expected) > 0:
+                    factors[index] = self._factor(np.clip(ratio, *_RATIOS), keys)
             step(len(keys) / len(self.channels))
-        is_known = factors > 0
-        usual = np.median(factors[is_known]) if is_known.any() else 1
-        return harms * np.where(is_known, factors, usual) / 2
+        scales = np.full(len(harms), np.nan)
+        for index, factor in trial_cuts.borrowed(kinds.values(), factors).items():
+            scales[components[index].channels] = factor
+        scales = np.nan_to_num(scales, nan=np.nanmedian(scales) if factors else 1)
+        left = trial_cuts.unrepaired([each.first for each in components], self._given, levels)
+        for component, share in zip(components, left, strict=True):
+            scales[component.channels] *= share
+        return harms * scales / 2
 
     def _factor(self, ratio: float, keys: Sequence[int]) -> float:
         """Returns what to scale estimates by, given their readers and a trial's ratio to them."""
@@ -130,8 +158,7 @@ class Readers:
                 counts[axis.ids] += 1
         return np.where(self._has_others, harms / np.maximum(counts, 1), 0)
 
-    def _components(self) -> Iterator[tuple[np.ndarray, list[int]]]:
-        """Yields each set of channels that share readers, with those readers."""
+    def _components(self, levels: Levels) -> Iterator[_Component]:
         count = len(self._is_prunable)
         read = {key: np.unique(ids[ids >= 0]) for key, ids in self.channels.items()}
         if not read:
@@ -142,19 +169,23 @@ class Readers:
         keys = collections.defaultdict(list)
         for key, ids in read.items():
             keys[labels[ids[0]]].append(key)
-        yield from ((np.flatnonzero(labels == label), each) for label, each in keys.items())
+        for label, each in keys.items():
+            uses = (use for key in each for use in self._maps[key])
+            first = min(uses, key=lambda use: levels[use.output.op])
+            yield _Component(np.flatnonzero(labels == label), each, first)
 
     def _blocks(
-        self, key: int, reader: Reader, trials: TrialCuts, channels: np.ndarray, count: int
+        self, key: int, moments: KernelMoments, channels: np.ndarray
     ) -> Iterator[brain_surgeon.Block]:
         use = self._maps[key][0]
         kernel = use.matrices(np.asarray(use.variable.numpy(), np.float64))
-        kernel = kernel if reader.basis is None else kernel @ reader.basis
-        inputs = reader.inputs.second(centred=trials.has_offset(key))
-        gradients = reader.gradients.second(centred=False) * reader.rows / count
-        ids = self.channels[key]
+        kernel = kernel if moments.basis is None else kernel @ moments.basis.numpy()
+        by_tap = kernel.reshape(len(kernel), moments.taps, -1, kernel.shape[2]).swapaxes(1, 2)
+        inputs = moments.inputs.second(centred=bool(self._given.offsets(self._maps[key])))
+        gradients = moments.gradients.second(centred=False) * moments.rows
+        ids = self.channels[key][:, : by_tap.shape[1]]
         local = np.where(ids >= 0, np.searchsorted(channels, ids), -1)
-        yield from map(brain_surgeon.Block.of, inputs, kernel, gradients, local)
+        yield from map(brain_surgeon.Block.of, inputs, by_tap, gradients, local)
 
 
 def _trial(channels: np.ndarray, harms: np.ndarray) -> tuple[np.ndarray, float]:

@@ -1,43 +1,73 @@
 """The patches that a convolution multiplies by its kernel, at chosen output positions."""
 
+import functools
+import math
+from typing import NamedTuple
+
 import numpy as np
+import tensorflow as tf
 
 from morphtools.channels.layouts import Layout
 from morphtools.graph.flat import Node
 
+Sizes = tuple[int, ...]
 
-def patches(
-    node: Node, at: Layout, data: np.ndarray, sizes: tuple[int, ...], rows: np.ndarray
-) -> np.ndarray:
-    """Returns an array of (row, tap, channel).
+
+class Window(NamedTuple):
+    """How a convolution moves over the spatial axes. `padding` is its name, or what goes first."""
+
+    sizes: Sizes
+    strides: Sizes
+    dilations: Sizes
+    padding: str | Sizes
+    is_transposed: bool
+
+    @classmethod
+    def of(cls, node: Node, at: Layout) -> "Window":
+        """Reads a convolution's attributes."""
+        sizes = tuple(size or 1 for size in (at.kernel.shape or ())[:-2])
+        spatial = [axis for axis in range(1, len(sizes) + 2) if axis != at.data_axis]
+        strides, dilations = (
+            tuple(node.attr(name)[axis] for axis in spatial) for name in ("strides", "dilations")
+        )
+        if (padding := node.attr("padding")) == "EXPLICIT":
+            padding = tuple(node.attr("explicit_paddings")[2 * axis] for axis in spatial)
+        return cls(sizes, strides, dilations, padding, at.is_transposed)
+
+
+def patches(window: Window, data: tf.Tensor, positions: Sizes, rows: np.ndarray) -> tf.Tensor:
+    """Returns a tensor of (row, tap, channel).
 
     Args:
-        data: The convolution's input.
-        sizes: The shape of its output without the channels, into which `rows` are flat indices.
+        data: The convolution's input, with the channels last.
+        positions: The shape of its output without the channels, into which `rows` are flat indices.
     """
-    spatial = [axis for axis in range(1, data.ndim) if axis != at.data_axis]
-    window = np.array((at.kernel.shape or ())[:-2])
-    strides, dilations = (np.take(node.attr(name), spatial) for name in ("strides", "dilations"))
-    data = np.moveaxis(data, at.data_axis, -1)
-    wide, narrow = np.array(data.shape[1:-1]), np.array(sizes[1:])
-    if at.is_transposed:
-        wide, narrow = narrow, wide
-    if node.attr("padding") == "EXPLICIT":
-        padding = np.take(node.attr("explicit_paddings")[::2], spatial)
-    else:
-        missing = (narrow - 1) * strides + (window - 1) * dilations + 1 - wide
-        padding = np.maximum(missing, 0) // 2 * (node.attr("padding") == "SAME")
+    count, *sizes, channels = data.shape
+    examples, places = np.divmod(rows, math.prod(positions[1:]))
+    sources = _sources(window, tuple(sizes), positions[1:])[places]
+    pixels = math.prod(sizes)
+    flat = tf.raw_ops.Reshape(tensor=data, shape=(count * pixels, channels))
+    padded = tf.raw_ops.Pad(input=flat, paddings=((0, 1), (0, 0)))
+    indices = np.where(sources < 0, count * pixels, sources + (examples * pixels)[:, None])
+    return tf.raw_ops.GatherV2(params=padded, indices=indices, axis=0)
 
-    examples, *places = np.unravel_index(rows, sizes)
-    outputs = np.stack(places, -1)[:, None]
-    taps = np.indices(window.tolist()).reshape(len(window), -1).T * dilations
-    if at.is_transposed:
-        sources, between = np.divmod(outputs + padding - taps, strides)
+
+@functools.lru_cache(16)
+def _sources(window: Window, inputs: Sizes, outputs: Sizes) -> np.ndarray:
+    """Returns for each output position and tap the flat position that it reads, or -1."""
+    sizes, strides, dilations = map(np.array, window[:3])
+    wide, narrow = map(np.array, (outputs, inputs) if window.is_transposed else (inputs, outputs))
+    if isinstance(window.padding, str):
+        missing = (narrow - 1) * strides + (sizes - 1) * dilations + 1 - wide
+        padding = np.maximum(missing, 0) // 2 * (window.padding == "SAME")
+    else:
+        padding = np.array(window.padding)
+    places = np.indices(outputs).reshape(len(sizes), -1).T[:, None]
+    taps = np.indices(window.sizes).reshape(len(sizes), -1).T * dilations
+    if window.is_transposed:
+        sources, between = np.divmod(places + padding - taps, strides)
         sources[between != 0] = -1
     else:
-        sources = outputs * strides - padding + taps
-    is_outside = ((sources < 0) | (sources >= data.shape[1:-1])).any(-1)
-    sources[is_outside] = 0
-    found = data[(examples[:, None], *np.moveaxis(sources, -1, 0))]
-    found[is_outside] = 0
-    return found
+        sources = places * strides - padding + taps
+    flat = np.ravel_multi_index(tuple(np.moveaxis(sources, -1, 0)), inputs, "clip")
+    return np.where(((sources < 0) | (sources >= inputs)).any(-1), -1, flat).astype(np.int32)

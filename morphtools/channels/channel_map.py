@@ -4,6 +4,9 @@ A *channel* is a set of positions, across all tensors, that stay or go together.
 of channels that appear side by side wherever they appear at all. Channels of one group are
 interchangeable as far as cost goes, so a cost needs only the number kept in each group. Groups
 of one *family* are equally large, and must keep equally many channels, though not the same ones.
+
+A group is free, *frozen*, or *inexact*: it can be cut, but even the loss of a dead channel changes
+the others, as under a layer norm, so that only a refit on data makes the cut a good one.
 """
 
 import dataclasses
@@ -37,6 +40,11 @@ def full_size(width: Axis | int) -> int:
     return len(width.ids) if isinstance(width, Axis) else width
 
 
+def size_at(width: Axis | int, counts: np.ndarray) -> int:
+    """Returns a width when each group keeps so many channels."""
+    return int(sum(counts[g] * n for g, n in width.runs)) if isinstance(width, Axis) else width
+
+
 @dataclasses.dataclass(frozen=True)
 class ChannelMap:
     """The result of the analysis.
@@ -46,6 +54,7 @@ class ChannelMap:
         values: The axes of each tensor that carry channels.
         weights: The same for every axis of each weight.
         frozen: The groups that must stay whole, each with the first reason found.
+        inexact: Likewise those that need a refit.
         families: For each group, the first group of its family.
         grouped: For each kernel of a grouped convolution, the channels that each group reads.
         tracker: What the rules recorded, in their own ids, from which explanations are made.
@@ -56,6 +65,7 @@ class ChannelMap:
     values: dict[Value, dict[int, Axis]]
     weights: dict[Weight, dict[int, Axis]]
     frozen: dict[int, str]
+    inexact: dict[int, str]
     families: np.ndarray
     grouped: dict[Weight, list[Axis]]
     tracker: Tracker

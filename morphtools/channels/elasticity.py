@@ -10,6 +10,8 @@ _SOURCES = frozenset(
     | {"StatelessRandomNormalV2", "StatelessRandomUniformV2"}
 )
 _SPREADING = ("BroadcastTo", "Tile")
+# tf_keras makes the first state of a ConvLSTM by a convolution with a kernel of zeros.
+_OF_A_BLANK_KERNEL = ("BatchToSpaceND", "Conv2D", "Conv3D", "ExpandDims", "Squeeze", "Transpose")
 
 
 def elastic_axes(tracker: Tracker, node: Node) -> set[int]:
@@ -17,6 +19,10 @@ def elastic_axes(tracker: Tracker, node: Node) -> set[int]:
     rank = len(node.outputs[0].shape or ())
     if node.type in _SOURCES or (node.is_adjustable and _is_uniform(node)):
         return set(range(rank))
+    if node.is_adjustable and node.type in _OF_A_BLANK_KERNEL:
+        source = node.inputs[node.type.startswith("Conv")]
+        is_blank = source.shape and len(tracker.elastic.get(source, ())) == len(source.shape)
+        return set(range(rank)) if is_blank else set()
     if node.is_adjustable and node.type in _SPREADING:
         inputs = node.inputs[:1]
     elif rules.RULES.get(node.type) is rules.elementwise and any(

@@ -8,14 +8,13 @@ from scipy.sparse import csgraph
 
 from morphtools.channels.channel_map import Axis, ChannelMap
 from morphtools.channels.tracker import Axes, Tie, Tracker
-from morphtools.graph.flat import Weight
 
 
-def resolve(tracker: Tracker, weights: dict[Weight, Axes]) -> ChannelMap:
-    """Returns the channel map of what a tracker has recorded."""
-    labels = _components(tracker.ties, np.arange(tracker.count))
+def resolve(tracker: Tracker, labels: np.ndarray) -> ChannelMap:
+    """Returns the channel map of what a tracker has recorded, given the channel of each id."""
+    weights = tracker.weights
     # Channels at the same offset in equally wide parts, such as a split's halves, share a label.
-    offsets = _components(tracker.balances, labels)
+    offsets = components(tracker.balances, labels)
     grouped = {w: np.split(ids, len(ids) // w.shape[-2]) for w, ids in tracker.grouped.items()}
     raw = {
         id(ids): ids
@@ -30,8 +29,10 @@ def resolve(tracker: Tracker, weights: dict[Weight, Axes]) -> ChannelMap:
     distinct = {key: np.frombuffer(key, labels.dtype) for key in keys.values()}
 
     reasons = np.full(len(offsets), -1)
-    for index in reversed(range(len(tracker.freezes))):
-        reasons[offsets[labels[tracker.freezes[index].ids]]] = index
+    # What a refit could make up for is the reason only where there is no other.
+    freezes = sorted(tracker.freezes, key=lambda each: each.is_inexact)
+    for index in reversed(range(len(freezes))):
+        reasons[offsets[labels[freezes[index].ids]]] = index
     reasons = reasons[offsets]
 
     pieces = {key: _pieces(ids) for key, ids in distinct.items()}
@@ -59,15 +60,13 @@ def resolve(tracker: Tracker, weights: dict[Weight, Axes]) -> ChannelMap:
     def convert(axes: Axes) -> dict[int, Axis]:
         return {axis: interned[keys[id(ids)]] for axis, ids in axes.items()}
 
+    held = {g: freezes[at] for g, at in enumerate(reasons[bounds[:-1]].tolist()) if at >= 0}
     return ChannelMap(
         bounds=bounds,
         values={value: convert(axes) for value, axes in tracker.axes.items()},
         weights={weight: convert(axes) for weight, axes in weights.items()},
-        frozen={
-            group: tracker.freezes[index].reason
-            for group, index in enumerate(reasons[bounds[:-1]].tolist())
-            if index >= 0
-        },
+        frozen={group: each.reason for group, each in held.items() if not each.is_inexact},
+        inexact={group: each.reason for group, each in held.items() if each.is_inexact},
         families=leaders[members],
         grouped={w: [interned[keys[id(ids)]] for ids in parts] for w, parts in grouped.items()},
         tracker=tracker,
@@ -75,7 +74,7 @@ def resolve(tracker: Tracker, weights: dict[Weight, Axes]) -> ChannelMap:
     )
 
 
-def _components(ties: Sequence[Tie], labels: np.ndarray) -> np.ndarray:
+def components(ties: Sequence[Tie], labels: np.ndarray) -> np.ndarray:
     """Gives labels whose ids are tied one new label. These keep the order, so runs stay runs."""
     count = labels.max(initial=-1) + 1
     if not ties:

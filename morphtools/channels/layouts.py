@@ -40,10 +40,15 @@ class Layout:
         return weight, kernel_axis - len(self.kernel.shape) + len(weight.shape)
 
 
-def layout_of(node: Node) -> Layout | None:
-    """Returns the layout of a product, or None for an einsum or the like that has no kernel."""
+def layout_of(node: Node, is_stack: bool = False) -> Layout | None:
+    """Returns the layout of a product, or None for an einsum or the like that has no kernel.
+
+    Args:
+        is_stack: Whether a kernel of over two axes is a stack of matrices, as of experts. If not,
+            the first of several axes is the channels, as the heads are in an attention kernel.
+    """
     if node.type in CONTRACTION_OPS:
-        return _contraction_layout(node)
+        return _contraction_layout(node, is_stack)
     output = node.outputs[0]
     if node.type == "MatMul":
         data, kernel = node.inputs
@@ -83,7 +88,17 @@ def labels_of(node: Node) -> list[list[object]]:
     return labelled
 
 
-def _contraction_layout(node: Node) -> Layout | None:
+def rows_of(node: Node, at: Layout) -> dict[int, int]:
+    """Returns the data's axes that a matrix product only passes on, each with the output's."""
+    if node.type not in CONTRACTION_OPS:
+        return {1 - at.data_axis: 0} if node.type == "MatMul" else {}
+    *operands, result = labels_of(node)
+    of_data, of_kernel = (operands[node.inputs.index(each)] for each in (at.data, at.kernel))
+    passed = set(result) - set(of_kernel)
+    return {axis: result.index(label) for axis, label in enumerate(of_data) if label in passed}
+
+
+def _contraction_layout(node: Node, is_stack: bool) -> Layout | None:
     if [value.node.is_activation for value in node.inputs] not in ([True, False], [False, True]):
         return None
     *operands, result = labels_of(node)
@@ -91,10 +106,10 @@ def _contraction_layout(node: Node) -> Layout | None:
     (kernel, of_kernel), (data, of_data) = sorted(pairs, key=lambda p: p[0].node.is_activation)
     summed = [label for label in of_kernel if label in of_data and label not in result]
     made = [label for label in of_kernel if label not in of_data and label in result]
-    if not summed or not made or len(summed) + len(made) != len(of_kernel):
+    stacked = [label for label in of_kernel if is_stack and label in of_data and label in result]
+    if not summed or not made or len(summed + made + stacked) != len(of_kernel):
         return None
-    # Of several axes the first is the channels, as the heads are in an attention kernel.
-    inputs, outputs = summed[0], made[0]
+    inputs, outputs = (labels[-1 if is_stack else 0] for labels in (summed, made))
     axes = of_data.index(inputs), result.index(outputs)
     return Layout(
         data, kernel, node.outputs[0], *axes, of_kernel.index(inputs), of_kernel.index(outputs)

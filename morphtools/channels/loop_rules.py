@@ -36,9 +36,9 @@ def _enter(tracker: Tracker, node: Node, start: Value, state: Value) -> None:
         tracker.freeze_axes(node, start, "has a shape that is known only at run time")
     else:
         # A state that starts at zero gets its channels only from its update.
-        last = len(state.shape) - 1
-        tracker.axes[state] = {last: tracker.new_ids(state.shape[last] or 0)} | tracker.of(start)
-        tracker.unify(node, [(state, last), (start, last)])
+        axis = node.state_axis % len(state.shape)
+        tracker.axes[state] = {axis: tracker.new_ids(state.shape[axis] or 0)} | tracker.of(start)
+        tracker.unify(node, [(state, axis), (start, axis)])
 
 
 def tensor_list(tracker: Tracker, node: Node) -> None:

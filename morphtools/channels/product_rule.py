@@ -4,19 +4,43 @@ import numpy as np
 
 from morphtools.channels import layouts
 from morphtools.channels.tracker import Axes, Tracker, blame, known_shape, on
-from morphtools.graph.flat import Node, Value
+from morphtools.graph.flat import CONTRACTION_OPS, Node, Value
 
 _NOT_CHANNELS = "does not treat them as channels"
 
 
 def multiply(tracker: Tracker, node: Node) -> Axes:
     """Ties what a product sums over, and passes on what it does not."""
-    at = layouts.layout_of(node)
+    at = layouts.layout_of(node, tracker.pick(node) > 0)
+    if node.type in CONTRACTION_OPS:
+        _note_choice(tracker, node)
     return _contract(tracker, node) if at is None else _apply_kernel(tracker, node, at)
 
 
+def _note_choice(tracker: Tracker, node: Node) -> None:
+    """Notes the axes of a kernel that shrink only if it is a stack of matrices, or only if not."""
+    stack = layouts.layout_of(node, is_stack=True)
+    if stack is None or (plain := layouts.layout_of(node)) == stack:
+        return
+    kernel, inner = tracker.of(stack.kernel), {stack.kernel_in, stack.kernel_out}
+    outer = {plain.kernel_in, plain.kernel_out} if plain else kernel.keys() - inner
+    axes = inner - outer if tracker.pick(node) else outer - inner
+    if found := [kernel[axis] for axis in axes & kernel.keys()]:
+        tracker.chosen[node] = np.concatenate(found)
+
+
+def _passed_through(tracker: Tracker, node: Node, at: layouts.Layout) -> dict[int, int]:
+    """Finds the channels of a product that mixes positions, and treats all channels alike."""
+    tracked = [axis for axis, ids in tracker.of(at.data).items() if len(ids) > 1]
+    # The positions cannot shrink, so the cost stays bilinear.
+    if not tracker.is_rebuildable or len(tracked) != 1 or at.kernel.node.is_activation:
+        return {}
+    return {a: b for a, b in layouts.rows_of(node, at).items() if a in tracked}
+
+
 def _apply_kernel(tracker: Tracker, node: Node, at: layouts.Layout) -> Axes:
-    tracker.freeze_axes(node, at.data, _NOT_CHANNELS, spare=[at.data_axis])
+    passed = _passed_through(tracker, node, at)
+    tracker.freeze_axes(node, at.data, _NOT_CHANNELS, spare=[at.data_axis, *passed])
     tracker.freeze_axes(node, at.kernel, _NOT_CHANNELS, spare=[at.kernel_in, at.kernel_out])
     outputs = tracker.of(at.kernel).get(at.kernel_out)
     if at.groups > 1:
@@ -25,7 +49,7 @@ def _apply_kernel(tracker: Tracker, node: Node, at: layouts.Layout) -> Axes:
 
     inputs = tracker.unify(node, [(at.data, at.data_axis), (at.kernel, at.kernel_in)])
     if not at.is_depthwise:
-        return on(at.output_axis, outputs)
+        return on(at.output_axis, outputs) | {b: tracker.of(at.data)[a] for a, b in passed.items()}
     tracker.freeze_axes(node, at.kernel, "has a fixed depth multiplier", spare=[at.kernel_in])
     multiplier = known_shape(at.kernel)[at.kernel_out] or 1
     return on(at.output_axis, None if inputs is None else np.repeat(inputs, multiplier))

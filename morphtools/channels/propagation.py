@@ -1,19 +1,42 @@
 """Runs the rules over a flat graph."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
-from morphtools.channels import elasticity, loop_rules, rules, slice_rules
+import numpy as np
+
+from morphtools.channels import (
+    choices,
+    elasticity,
+    groups,
+    loop_rules,
+    residuals,
+    rules,
+    slice_rules,
+    vanishing,
+)
 from morphtools.channels.channel_map import ChannelMap
-from morphtools.channels.groups import resolve
-from morphtools.channels.tracker import Axes, Freeze, Tracker, blame
+from morphtools.channels.tracker import Freeze, Tracker, blame
 from morphtools.errors import MorphtoolsError
-from morphtools.graph.flat import FlatGraph, Node, Value, Weight, all_nodes
+from morphtools.graph.flat import FlatGraph, Node, Pin, Value, Weight, weights_inside
+
+_NO_RULE = "has no rule: give it one with morphtools.extend.register_op_rule"
 
 
 def map_channels(graph: FlatGraph) -> ChannelMap:
-    """Runs the rules over the graph once, then merges whatever they tied."""
-    tracker = Tracker()
+    """Runs the rules over the graph, then merges whatever they tied."""
+    # A layer's width must not depend on which layers the user keeps whole.
+    needed = [pin for pin in graph.pins if not pin.is_requested]
+    tracker = choices.settle(functools.partial(_run, graph), lambda each: _freezes(each, needed))
+    # A pin is a better explanation than any op inside the pinned layer, so pins go first.
+    tracker.freezes[:0] = _freezes(tracker, graph.pins)
+    labels = groups.components(tracker.ties, np.arange(tracker.count))
+    tracker.freezes = residuals.frozen_in_streams(tracker, graph.nodes, labels)
+    return groups.resolve(tracker, labels)
+
+
+def _run(graph: FlatGraph, picks: Mapping[Node, int], default_pick: int) -> Tracker:
+    tracker = Tracker(graph.is_rebuildable, picks, default_pick)
     tracker.weights = weights = {
         weight: {axis: tracker.new_ids(size) for axis, size in enumerate(weight.shape) if size}
         for weight in graph.weights
@@ -34,25 +57,24 @@ def map_channels(graph: FlatGraph) -> ChannelMap:
         _tie_by_request(tracker, values)
     for places in graph.balanced:
         tracker.balance([weights[weight][axis] for weight, axis in places])
+    for weight, (host, axis) in graph.companions.items():
+        if axis in tracker.of(host):
+            tracker.tie(tracker.of(host)[axis], weights[weight][len(weight.shape) - 1])
+    return tracker
 
-    def axes_of(owner: Value | Weight) -> Axes:
-        return weights[owner] if isinstance(owner, Weight) else tracker.of(owner)
 
-    pins = []
-    for pin in graph.pins:
+def _freezes(tracker: Tracker, pins: Sequence[Pin]) -> list[Freeze]:
+    freezes = []
+    for pin in pins:
         owners: list[Value | Weight] = [*pin.values, *pin.weights]
-        whole = [(each, axis) for each in owners for axis in axes_of(each)]
+        places = [*((each, axis) for each in owners for axis in tracker.of(each)), *pin.axes]
+        found = [tracker.of(each)[axis] for each, axis in places if axis in tracker.of(each)]
+        found += [tracker.weights[each][axis][at] for each, axis, at in pin.positions]
         # The last value is the output of the layer that the pin is about.
         cause = pin.values[-1].node if pin.values else None
-        pins += [
-            Freeze(axes_of(each)[axis], pin.reason, cause)
-            for each, axis in (*whole, *pin.axes)
-            if axis in axes_of(each)
-        ]
-        pins += [Freeze(weights[each][axis][at], pin.reason) for each, axis, at in pin.positions]
-    # A pin is a better explanation than any op inside the pinned layer, so pins go first.
-    tracker.freezes[:0] = pins
-    return resolve(tracker, weights)
+        is_inexact = pin.is_inexact and tracker.is_rebuildable
+        freezes += [Freeze(ids, pin.reason, cause, is_inexact) for ids in found]
+    return freezes
 
 
 def _visit(tracker: Tracker, node: Node) -> None:
@@ -67,10 +89,14 @@ def _visit(tracker: Tracker, node: Node) -> None:
         tracker.axes[node.outputs[0]] = slice_rules.look_up(tracker, node)
     else:
         _apply_rule(tracker, node)
-        for inner in all_nodes(node.loop.nodes) if node.loop else ():
-            weight = inner.weight or inner.table
-            for ids in tracker.weights[weight].values() if weight else ():
-                tracker.freeze(ids, blame(node, "reads them in a loop"))
+        if inside := {id(weight.variable) for weight in weights_inside(node)}:
+            reason = blame(node, f"reads them in a {'loop' if node.loop else 'branch'}")
+            for weight, axes in tracker.weights.items():
+                for ids in axes.values() if id(weight.variable) in inside else ():
+                    tracker.freeze(ids, reason)
+    is_tracked = tracker.is_rebuildable and any(value in tracker.axes for value in node.outputs)
+    if is_tracked and vanishing.vanishes(tracker, node):
+        tracker.vanishing.update(node.outputs)
 
 
 def _apply_rule(tracker: Tracker, node: Node) -> None:
@@ -78,7 +104,7 @@ def _apply_rule(tracker: Tracker, node: Node) -> None:
     ranks_known = all(value.shape is not None for value in (*node.inputs, *node.outputs[:1]))
     cause = next((tracker.fixed_by[v] for v in node.inputs if v in tracker.fixed_by), None)
     if node.inputs and (rule is None or not ranks_known):
-        action = "has no rule" if rule is None else "has a shape that is known only at run time"
+        action = _NO_RULE if rule is None else "has a shape that is known only at run time"
         for value in node.inputs:
             tracker.freeze_axes(node, value, action)
         cause = blame(node, action) if node.is_activation else None

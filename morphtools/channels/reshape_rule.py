@@ -23,7 +23,8 @@ def reshape(tracker: Tracker, node: Node) -> Axes:
         return {}
     before, after = cast(tuple[tuple[int, ...], tuple[int, ...]], shapes)
     axes: Axes = {}
-    for axis, ids in sorted(tracker.of(node.inputs[0]).items()):
+    # Of axes that become one, the first shrinks, as heads do. The other pick is the last.
+    for axis, ids in sorted(tracker.of(node.inputs[0]).items(), reverse=tracker.pick(node) > 0):
         if len(ids) == 1:
             is_last = axis == len(before) - 1 and after[-1:] == (1,)
             placed = (len(after) - 1, ids) if is_last else None
@@ -32,6 +33,8 @@ def reshape(tracker: Tracker, node: Node) -> Axes:
             placed = _place(ids, stride, after) or _split(tracker, node, ids, stride, after)
         if placed is None or placed[0] in axes:
             tracker.freeze(ids, blame(node, "mixes them with another axis"))
+            if placed is not None and len(ids) > 1:
+                tracker.chosen[node] = axes[placed[0]]
         else:
             axes[placed[0]] = placed[1]
     if node.repeated_axis is not None:
@@ -68,10 +71,13 @@ def _split(
     block = ids.reshape(shape[first : strides.index(stride)])
     # After a flatten the ids vary along one axis only. Otherwise the last axis is the channels.
     varying = [axis for axis in range(block.ndim) if np.diff(block, axis=axis).any()]
-    axis = varying[0 if node.cuts_whole_groups else -1] if varying else block.ndim - 1
+    options = (varying[:-1] or varying) if node.cuts_whole_groups else varying[::-1]
     if node.is_adjustable and (sizes := fold(node.inputs[1])) is not None:
         # Python code leaves one size open, and fixes the others.
-        axis = next((each for each in varying if sizes[first + each] == -1), axis)
+        options = [each for each in varying if sizes[first + each] == -1] or options
+    axis = options[min(tracker.pick(node), len(options) - 1)] if options else block.ndim - 1
     rows = np.moveaxis(block, axis, -1).reshape(-1, block.shape[axis])
+    if len(options) > 1:
+        tracker.chosen[node] = rows[0]
     tracker.tie(rows.ravel(), np.tile(rows[0], len(rows)))
     return first + axis, rows[0]

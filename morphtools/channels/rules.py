@@ -10,7 +10,7 @@ from collections.abc import Callable
 import numpy as np
 
 from morphtools.channels import layouts, product_rule, reshape_rule, slice_rules
-from morphtools.channels.tracker import Axes, Tracker, known_shape, on
+from morphtools.channels.tracker import Axes, Tracker, blame, known_shape, on
 from morphtools.graph.flat import FUSED_NORM_OPS, PRODUCT_OPS, Node
 from morphtools.graph.shape_arithmetic import fold
 
@@ -25,16 +25,18 @@ _BROADCASTING += " SquaredDifference Sub ClipByValue DivNoNan Equal Less LessEqu
 _BROADCASTING += " LogicalOr MulNoNan NotEqual"
 _BROADCASTING += " FakeQuantWithMinMaxArgs FakeQuantWithMinMaxVars"
 ELEMENTWISE = (*_UNARY.split(), *_BROADCASTING.split())
+SEGMENT_OPS = [f"Segment{kind}" for kind in ("Max", "Mean", "Min", "Sum")]
+SEGMENT_OPS += [f"UnsortedSegment{kind}" for kind in ("Max", "Min", "Sum")]
 
 
 def rule(*op_types: str) -> Callable[[Rule], Rule]:
-    """Enrols a function as the rule for these op types."""
+    """Registers a function as the rule for these op types."""
 
-    def enrol(function: Rule) -> Rule:
+    def register(function: Rule) -> Rule:
         RULES.update(dict.fromkeys(op_types, function))
         return function
 
-    return enrol
+    return register
 
 
 @rule(*ELEMENTWISE, "Merge", "Gate")
@@ -73,10 +75,12 @@ def _reads_no_values(tracker: Tracker, node: Node) -> Axes:
 def _batch_norm(tracker: Tracker, node: Node) -> Axes:
     data, *parameters = node.inputs
     axis = layouts.channel_axis(node, len(known_shape(data)))
-    tracker.freeze_axes(node, data, "normalizes across them", spare=[axis])
+    others = {each: ids for each, ids in tracker.of(data).items() if each != axis}
+    for ids in others.values():  # As in the layer norm of tf_keras.
+        tracker.freeze(ids, blame(node, "normalizes across them"), node.attr("is_training"))
     # A parameter that the layer lacks is a constant, which a narrower layer would make narrower.
     places = [(each, 0) for each in parameters if tracker.of(each)]
-    return on(axis, tracker.unify(node, [(data, axis), *places]))
+    return others | on(axis, tracker.unify(node, [(data, axis), *places]))
 
 
 @rule("BiasAdd")
@@ -173,10 +177,25 @@ def _reduce(tracker: Tracker, node: Node) -> Axes:
     if indices is None:
         return tracker.freeze_inputs(node)
     reduced = set((indices.ravel() % len(known_shape(node.inputs[0]))).tolist())
-    axes = tracker.pass_all_but(node, reduced, "reduces across them")
+    axes = dict(tracker.of(node.inputs[0]))
+    # As in a dot product, a channel of zeros adds nothing to a sum. A mean also counts it.
+    is_exact = node.type == "Sum" and node.is_activation and node.inputs[0] in tracker.vanishing
+    is_inexact = node.type == "Mean" and node.inputs[0].node.is_activation
+    for ids in [axes.pop(axis) for axis in sorted(reduced & axes.keys())]:
+        if not is_exact:
+            tracker.freeze(ids, blame(node, "reduces across them"), is_inexact)
     if node.attr("keep_dims"):
         return axes
     return {axis - sum(each < axis for each in reduced): ids for axis, ids in axes.items()}
+
+
+@rule(*SEGMENT_OPS)
+def _reduce_segments(tracker: Tracker, node: Node) -> Axes:
+    segments = node.inputs[1]
+    rank = len(known_shape(segments))
+    tracker.freeze_axes(node, segments, "uses them as indices")
+    axes = tracker.pass_all_but(node, set(range(rank)), "reduces across them")
+    return {axis - rank + 1: ids for axis, ids in axes.items()}
 
 
 @rule("Transpose")

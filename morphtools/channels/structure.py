@@ -7,13 +7,16 @@ from typing import Annotated, Any, Literal
 import numpy as np
 import pydantic
 from rich.table import Table
-from rich.text import Text
 
 from morphtools._util import files, tables
 from morphtools.channels.channel_map import Axis, ChannelMap, full_size
 from morphtools.errors import MorphtoolsError, sentence, suggestion
 
 FORMAT = "morphtools.structure"
+_FORM_WORDS = {"channels": "", "axes": " by axes", "tied": " with its head"}
+
+# How a layer is factored: its whole window first, one axis of it first, or as a table and a head.
+Form = Literal["channels", "axes", "tied"]
 
 _Count = Annotated[int, pydantic.Field(ge=0, strict=True)]
 
@@ -32,7 +35,8 @@ class _Section(pydantic.BaseModel):
                 raise ValueError(f"unknown key {key!r}. {suggestion(name, cls.model_fields)}")
             if name in lowered:
                 raise ValueError(f"the key {name!r} is repeated. Keep one of them")
-            lowered[name] = value.lower() if name == "format" and isinstance(value, str) else value
+            is_word = name in ("form", "format") and isinstance(value, str)
+            lowered[name] = value.lower() if is_word else value
         return lowered
 
 
@@ -49,10 +53,16 @@ class _Layer(_Section):
         return self
 
 
+class _Split(_Section):
+    rank: Annotated[int, pydantic.Field(ge=1, strict=True)]
+    form: Form = "channels"
+
+
 class _File(_Section):
     format: Literal["morphtools.structure"]
-    version: Literal[1]
+    version: Literal[1, 2]
     layers: dict[str, _Layer]
+    factored: dict[str, _Split] = {}
 
 
 class Structure(dict[str, int]):
@@ -63,15 +73,28 @@ class Structure(dict[str, int]):
     Attributes:
         kept: For each layer, the indices of the output channels that it keeps.
         original: For each layer, its width before pruning.
+        ranks: For each layer that is factored, the width between its two parts.
+        forms: For each of those, "channels", "axes" or "tied".
     """
 
-    def __init__(self, kept: Mapping[str, Sequence[int]], original: Mapping[str, int]) -> None:
+    def __init__(
+        self,
+        kept: Mapping[str, Sequence[int]],
+        original: Mapping[str, int],
+        ranks: Mapping[str, int] | None = None,
+        forms: Mapping[str, Form] | None = None,
+    ) -> None:
         super().__init__({name: len(indices) for name, indices in kept.items()})
         self.kept = {name: tuple(sorted(indices)) for name, indices in kept.items()}
-        self.original = dict(original)
+        self.original, self.ranks = dict(original), dict(ranks or {})
+        self.forms = {name: (forms or {}).get(name, "channels") for name in self.ranks}
 
     def _repr_html_(self) -> str:
         return tables.html(widths_table(self))
+
+    def describe_split(self, name: str) -> str:
+        """Returns words such as "rank 40 by axes" for a layer that is factored."""
+        return f"rank {self.ranks[name]}{_FORM_WORDS[self.forms[name]]}"
 
     @classmethod
     def from_mask(cls, layers: Mapping[str, Axis | int], keep: np.ndarray) -> "Structure":
@@ -99,16 +122,20 @@ class Structure(dict[str, int]):
                 "a file written by Structure.save."
             )
         try:
-            layers = _File.model_validate(content).layers
+            found = _File.model_validate(content)
         except pydantic.ValidationError as error:
             problem = error.errors()[0]
             place = ".".join(map(str, problem["loc"])) or "the top level"
             cause = sentence(problem["msg"].removeprefix("Value error, "))
             raise MorphtoolsError(
-                f"{origin} is not a structure file of version 1. At {place}: {cause}"
+                f"{origin} is not a structure file of version 1 or 2. At {place}: {cause}"
             ) from error
-        kept = {name: layer.kept for name, layer in layers.items()}
-        return cls(kept, {name: layer.original_width for name, layer in layers.items()})
+        return cls(
+            {name: layer.kept for name, layer in found.layers.items()},
+            {name: layer.original_width for name, layer in found.layers.items()},
+            {name: split.rank for name, split in found.factored.items()},
+            {name: split.form for name, split in found.factored.items()},
+        )
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes a structure file, whole or not at all."""
@@ -116,7 +143,11 @@ class Structure(dict[str, int]):
             name: {"width": len(kept), "original_width": self.original[name], "kept": kept}
             for name, kept in self.kept.items()
         }
-        files.write_json(path, {"format": FORMAT, "version": 1, "layers": layers})
+        content = {"format": FORMAT, "version": 1, "layers": layers}
+        if self.ranks:
+            splits = {n: {"rank": rank, "form": self.forms[n]} for n, rank in self.ranks.items()}
+            content |= {"version": 2, "factored": splits}
+        files.write_json(path, content)
 
     def to_mask(self, layers: Mapping[str, Axis | int], channels: ChannelMap) -> np.ndarray:
         """Returns the mask over a model's channels. Layers that are not named follow their ties.
@@ -162,10 +193,11 @@ class Structure(dict[str, int]):
 
 
 def widths_table(structure: Structure) -> Table:
-    """Returns each layer's width before and after."""
-    widths = tables.table("Layer", "Before", "After")
-    for name, width in structure.items():
-        widths.add_row(Text(name), str(structure.original[name]), str(width))
+    """Returns each layer's width before and after, and the rank of each that is factored."""
+    widths = tables.table("Layer", "Before", "After", *["Factored to"] * bool(structure.ranks))
+    for name in {**structure, **structure.ranks}:
+        row = [name, str(structure.original.get(name, "")), str(structure.get(name, ""))]
+        widths.add_row(*row, *([structure.describe_split(name)] if name in structure.ranks else []))
     return widths
 
 

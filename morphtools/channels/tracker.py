@@ -1,6 +1,6 @@
 """The working state that op rules write to while the channel map is built."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -20,17 +20,35 @@ class Tie(NamedTuple):
 
 
 class Freeze(NamedTuple):
-    """Ids that must all stay, and the op that demands it, if one does."""
+    """Ids that must all stay, and the op that demands it, if one does.
+
+    Attributes:
+        is_inexact: Whether they may go after all, where a refit makes up for it.
+    """
 
     ids: np.ndarray
     reason: str
     node: Node | None = None
+    is_inexact: bool = False
 
 
 class Tracker:
-    """Hands out channel ids, and records which are tied together and which are frozen."""
+    """Hands out channel ids, and records which are tied together and which are frozen.
 
-    def __init__(self) -> None:
+    Args:
+        is_rebuildable: As in `FlatGraph`.
+        picks: For an op that can let only one of several axes shrink, which: 0 is the likeliest.
+        default_pick: That of the other ops.
+    """
+
+    def __init__(
+        self, is_rebuildable: bool, picks: Mapping[Node, int], default_pick: int = 0
+    ) -> None:
+        self.is_rebuildable, self._picks, self._default_pick = is_rebuildable, picks, default_pick
+        # For each op that had such a choice, the ids that its pick lets shrink.
+        self.chosen: dict[Node, np.ndarray] = {}
+        # The values that are zero on each channel whose weights are all zero.
+        self.vanishing: set[Value] = set()
         self.count = 0
         self.axes: dict[Value, Axes] = {}
         self.node: Node | None = None  # The op whose rule is running.
@@ -48,9 +66,13 @@ class Tracker:
         # The axes of the elements of each list that a recurrent layer reads or fills.
         self.lists: dict[Value, Axes] = {}
 
-    def of(self, value: Value) -> Axes:
-        """Returns the ids on each tracked axis of `value`."""
-        return self.axes.get(value, {})
+    def of(self, owner: Value | Weight) -> Axes:
+        """Returns the ids on each tracked axis of a tensor or a weight."""
+        return self.weights[owner] if isinstance(owner, Weight) else self.axes.get(owner, {})
+
+    def pick(self, node: Node) -> int:
+        """Returns which of its axes an op is to let shrink."""
+        return self._picks.get(node, self._default_pick)
 
     def new_ids(self, size: int) -> np.ndarray:
         """Returns ids for `size` new channels."""
@@ -66,9 +88,9 @@ class Tracker:
         """Records that these equally long parts must stay equally long."""
         self.balances += [Tie(parts[0], part, self.node) for part in parts[1:]]
 
-    def freeze(self, ids: np.ndarray, reason: str) -> None:
-        """Records that these channels must all stay."""
-        self.freezes.append(Freeze(ids, reason, self.node))
+    def freeze(self, ids: np.ndarray, reason: str, is_inexact: bool = False) -> None:
+        """Records that these channels must all stay, or with `is_inexact` need a refit to go."""
+        self.freezes.append(Freeze(ids, reason, self.node, is_inexact and self.is_rebuildable))
 
     def freeze_axes(self, node: Node, value: Value, action: str, spare: Iterable[int] = ()) -> None:
         """Freezes all but the `spare` axes of one of a node's inputs, because of `action`."""

@@ -10,6 +10,7 @@ from typing import Annotated, Any, Literal
 import pydantic
 
 from morphtools._util import amounts, files
+from morphtools._util.files import Location
 from morphtools._util.yaml_settings import Count, keyword, listed, read_settings, validate
 from morphtools.selection.target import Target
 
@@ -30,51 +31,45 @@ class Function:
         return f"{self.module}:{self.name}"
 
 
-def _path(value: Any, info: pydantic.ValidationInfo | None) -> pathlib.Path | str:
+def _path(value: object, info: pydantic.ValidationInfo | None) -> Location:
     if not isinstance(value, str | pathlib.Path):
         raise ValueError(f"expected a path, found {value!r}")
-    if files.is_remote(value):
-        return str(value)  # A Path would mangle a bucket's name.
-    path, folder = pathlib.Path(value).expanduser(), _folder(info)
-    if isinstance(folder, str):
-        return path if path.is_absolute() else f"{folder}/{path}"
-    return folder / path
+    path, folder = files.location(value), _folder(info)
+    if isinstance(path, str) or path.is_absolute():
+        return path
+    return f"{folder}/{path}" if isinstance(folder, str) else folder / path
 
 
-def _source(value: Any, info: pydantic.ValidationInfo | None) -> Function | pathlib.Path | str:
+def _function(value: object, info: pydantic.ValidationInfo | None) -> Function | None:
     match = _FUNCTION.fullmatch(value) if isinstance(value, str) else None
-    if match:
-        return Function(match["module"], match["name"], pathlib.Path(_folder(info)))
-    path = _path(value, info)
-    if isinstance(path, pathlib.Path) and not path.exists():
-        raise ValueError(f"expected a path or module:function, but {path} does not exist")
-    return path
+    return Function(match["module"], match["name"], pathlib.Path(_folder(info))) if match else None
 
 
-def read_source(value: str) -> Function | pathlib.Path | str:
-    """Reads a flag that is a path or a `module:function`."""
-    return _source(value, None)
+def read_source(value: object, info: pydantic.ValidationInfo | None) -> Function | Location:
+    """Reads a path or a `module:function`. `info` is None for a flag."""
+    source = _function(value, info) or _path(value, info)
+    if isinstance(source, pathlib.Path) and not source.exists():
+        raise ValueError(f"expected a path or module:function, but {source} does not exist")
+    return source
 
 
-def read_runtime(value: Any, info: pydantic.ValidationInfo | None = None) -> Function | str | None:
+def read_runtime(value: object, info: pydantic.ValidationInfo | None) -> Function | str | None:
     """Reads the name of a runtime, or a `module:function`."""
-    if match := _FUNCTION.fullmatch(value) if isinstance(value, str) else None:
-        return Function(match["module"], match["name"], pathlib.Path(_folder(info)))
     if not isinstance(value, str | None):
         raise ValueError(f"expected litert, tensorflow or module:function, found {value!r}")
-    return keyword(value)
+    return _function(value, info) or keyword(value)
 
 
-def _budget(value: Any) -> float | str:
+def _budget(value: object) -> float | str:
     amount = amounts.budget(value)
     return amount if isinstance(amount, str) else _POSITIVE.validate_python(amount)
 
 
-def _folder(info: pydantic.ValidationInfo | None) -> pathlib.Path | str:
+def _folder(info: pydantic.ValidationInfo | None) -> Location:
     return info.context["folder"] if info and info.context else pathlib.Path()
 
 
-Source = Annotated[Function | pathlib.Path | str, pydantic.PlainValidator(_source)]
+Source = Annotated[Function | Location, pydantic.PlainValidator(read_source)]
 _Method = Literal["saliency", "regularizer", "refit"]
 _Precision = Literal["float32", "mixed_bfloat16"]
 Keyword = Annotated[str, pydantic.BeforeValidator(keyword)]
@@ -94,13 +89,14 @@ class RunConfig(pydantic.BaseModel):
     model: Source
     data: Source
     budget: Annotated[float | str, pydantic.PlainValidator(_budget)]
-    out: Annotated[pathlib.Path | str, pydantic.PlainValidator(_path)]
+    out: Annotated[Location, pydantic.PlainValidator(_path)]
     epochs: Count = 3
     batch_size: Count = 64
     steps_per_epoch: Count | None = None
     learning_rate: Positive | None = None
     round_to: Count = Target.round_to
     min_width: Count = Target.min_width
+    factor: bool | None = Target.factor
     cost: Keyword = Target.cost
     score: Keyword | None = None
     method: Annotated[_Method | None, pydantic.BeforeValidator(keyword)] = None
@@ -139,7 +135,7 @@ class RunConfig(pydantic.BaseModel):
     def resolved(self) -> dict[str, Any]:
         """Returns every key with its value as JSON takes it, and local paths in full."""
 
-        def plain(value: Any) -> Any:
+        def plain(value: object) -> object:
             if isinstance(value, pathlib.Path):
                 return os.path.abspath(value)
             return str(value) if isinstance(value, Function) else value
@@ -147,7 +143,7 @@ class RunConfig(pydantic.BaseModel):
         return {key: plain(value) for key, value in self}
 
 
-def read_config(path: pathlib.Path | str, flags: Mapping[str, Any] | None = None) -> RunConfig:
+def read_config(path: Location, flags: Mapping[str, Any] | None = None) -> RunConfig:
     """Reads and checks a run config, with `flags` in place of its own values.
 
     Paths in the file are relative to the file, and those of flags to the current folder.
@@ -164,7 +160,5 @@ def read_config(path: pathlib.Path | str, flags: Mapping[str, Any] | None = None
 def _from_here(key: str, value: Any) -> Any:
     is_path = key == "out" or (key in ("model", "data") and not _FUNCTION.fullmatch(value))
     return (
-        os.path.abspath(os.path.expanduser(value))
-        if is_path and not files.is_remote(value)
-        else value
+        os.path.abspath(files.location(value)) if is_path and not files.is_remote(value) else value
     )

@@ -7,6 +7,7 @@ from typing import Any
 
 import morphtools
 from morphtools.cli import user_functions
+from morphtools.errors import printable
 
 PROBLEMS_FOUND = 1
 
@@ -44,13 +45,11 @@ def profile(arguments: argparse.Namespace) -> None:
         for path in filter(None, (arguments.model, arguments.compare))
     )
     if arguments.json:
-        print(
-            json.dumps(
-                first.to_dict() | ({"other": others[0].to_dict()} if others else {}), indent=2
-            )
-        )
+        other = {"other": others[0].to_dict()} if others else {}
+        print(json.dumps(first.to_dict() | other, indent=2))
     elif others:
-        print(f"A is {arguments.model}, and B is {arguments.compare}.\n\n{first.beside(others[0])}")
+        print(printable(f"A is {arguments.model}, and B is {arguments.compare}."), end="\n\n")
+        print(first.beside(others[0]))
     else:
         print(first)
 
@@ -70,6 +69,6 @@ def check(arguments: argparse.Namespace) -> int:
 
 
 def explain(arguments: argparse.Namespace) -> None:
-    """Prints an explanation."""
+    """Prints why a layer is frozen, or why two are tied."""
     layers = arguments.layer, arguments.other
     print(morphtools.explain(load(arguments), *layers, **analysis_arguments(arguments)))

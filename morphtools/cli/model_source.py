@@ -1,6 +1,7 @@
 """Gets the compiled model that a run config names."""
 
 import contextlib
+from types import ModuleType
 from typing import Any
 
 import keras
@@ -11,8 +12,8 @@ from morphtools.errors import MorphtoolsError, look_up
 from morphtools.io.load import load
 from morphtools.keras_compat import layer_kinds, libraries
 from morphtools.keras_compat.protocols import Model
+from morphtools.shrinking import model_copies
 from morphtools.surgery import obstacles
-from morphtools.training import model_copies
 
 
 def load_model(config: RunConfig) -> Model:
@@ -49,7 +50,7 @@ def load_model(config: RunConfig) -> Model:
     return model if config.precision is None else model_copies.in_precision(model, config.precision)
 
 
-def _class_named(kind: str, name: str, module: Any) -> Any:
+def _class_named(kind: str, name: str, module: ModuleType) -> type:
     """Finds a loss or metric class by its name in any letter case, with or without underscores."""
     classes = {k.lower(): v for k, v in vars(module).items() if isinstance(v, type)}
     classes.pop(kind)  # The base class.
@@ -79,7 +80,7 @@ def _gives_logits(model: Model) -> bool:
     )
 
 
-def _metric(name: str, library: Any) -> Any:
+def _metric(name: str, library: ModuleType) -> keras.Metric | str:
     if name in ("accuracy", "mae", "mse"):
         return name  # Keras picks the kind of accuracy that suits the labels.
     try:

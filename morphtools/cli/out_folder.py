@@ -8,11 +8,11 @@ import pathlib
 import re
 from collections.abc import Iterator, Sequence
 
-from morphtools._util import files, folder_lock
+from morphtools._util import files, folder_lock, tensorboard
 from morphtools._util.files import Location, join
 from morphtools.errors import MorphtoolsError
-from morphtools.report import page, tensorboard
-from morphtools.training.checkpoint_folder import CheckpointFolder
+from morphtools.report import page
+from morphtools.trainer.checkpoint_folder import CheckpointFolder
 
 _CHECKPOINTS, _LOGS = "checkpoints", "tensorboard"
 
@@ -30,7 +30,7 @@ class OutFolder(contextlib.ExitStack):
 
     def __init__(self, path: Location, outputs: Sequence[str], overwrite: bool) -> None:
         super().__init__()
-        self._path = path if files.is_remote(path) else pathlib.Path(path).expanduser()
+        self._path = files.location(path)
         self._outputs, self._overwrite, self._has_begun = outputs, overwrite, False
         self.logs = join(self._path, _LOGS)
         self._place = hashlib.sha256(os.fsencode(files.canonical(self._path))).hexdigest()[:12]

@@ -8,6 +8,21 @@ import tempfile
 from collections.abc import Iterator
 
 from morphtools._util import backend_check
+from morphtools.errors import MorphtoolsError
+
+
+def leave_jax(command: str, action: str | None) -> None:
+    """A command goes from files to files, which any backend reads. So it runs on TensorFlow."""
+    if not backend_check.wants_jax():
+        return
+    if command == "shrink" or action == "selftest":
+        raise MorphtoolsError(
+            f"`morphtools {' '.join(filter(None, (command, action)))}` trains on TensorFlow, and "
+            "Keras's backend is JAX. Set KERAS_BACKEND=tensorflow, or to train on JAX's devices "
+            "call shrink from Python."
+        )
+    os.environ.update(KERAS_BACKEND="tensorflow", CUDA_VISIBLE_DEVICES="-1", JAX_PLATFORMS="cpu")
+    os.environ.pop("XLA_FLAGS", None)  # TensorFlow aborts on a flag that only JAX knows.
 
 
 def import_tensorflow() -> None:

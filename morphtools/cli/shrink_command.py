@@ -1,7 +1,6 @@
 """Runs `shrink` and `demo`, and writes their files."""
 
 import dataclasses
-import math
 import sys
 import tempfile
 from collections.abc import Mapping
@@ -19,19 +18,22 @@ from morphtools.cli.data_source import load_data
 from morphtools.cli.model_source import load_model
 from morphtools.cli.out_folder import OutFolder
 from morphtools.cli.user_functions import runtime
+from morphtools.cloud.strategy import is_shared
 from morphtools.costs.registry import COSTS
-from morphtools.errors import MorphtoolsError, amount
+from morphtools.errors import MorphtoolsError, amount, printable
 from morphtools.io.save import save
+from morphtools.keras_compat import libraries
 from morphtools.keras_compat.protocols import Model
 from morphtools.options import Options
-from morphtools.pruning.result import Result
-from morphtools.report import page, terminal
+from morphtools.report import page
+from morphtools.report.result import Result, print_result
 from morphtools.selection.target import Target
-from morphtools.training import shrink as training
-from morphtools.training.checkpoints import RunState, read_state
-from morphtools.training.plan import Plan, Settings
-from morphtools.training.timings import with_timings
-from morphtools.training.workers import Workers, lost_worker_errors
+from morphtools.shrinking import shrink as training
+from morphtools.shrinking.settings import Settings
+from morphtools.shrinking.setup import Setup, prepare
+from morphtools.shrinking.state import stored_timings
+from morphtools.trainer.checkpoints import read_state
+from morphtools.trainer.workers import Workers, lost_worker_errors
 
 METRICS_VERSION = 1
 # configs/digits.yaml says the same, and a test holds the two together.
@@ -56,30 +58,35 @@ def demo(out: Location, overwrite: bool) -> None:
                 save(model, path)
         print(f"Shrinking it to {DEMO_SETTINGS['budget']:.0%} of its FLOPs.", file=sys.stderr)
         config = RunConfig.model_validate({**DEMO_SETTINGS, "model": join(out, _SEED), "out": out})
-        _carry_out(config, _connect(config), folder)
+        _carry_out(config, _connect(config), folder, resume=False)
 
 
-def dry_run(config: RunConfig, overwrite: bool, config_path: Location) -> None:
+def dry_run(config: RunConfig, overwrite: bool, config_path: Location, resume: bool) -> None:
     """Makes every check that comes before a run's first step, and writes nothing."""
     _check_inputs(config, config_path)
     folder = OutFolder(config.out, _OUTPUTS, overwrite)
     folder.check()
-    plan, _ = _plan(config, _connect(config), folder)
+    # To connect would reset a TPU, or join the workers, of a job that may be running.
+    is_apart = is_shared(config.tpu, config.devices, config.zone, config.project)
+    if is_apart:
+        print("No TPU or worker is contacted, so this checks for one replica.", file=sys.stderr)
+    strategy = tf.distribute.get_strategy() if is_apart else _connect(config)
+    setup = _prepare(config, strategy, folder)
     if folder.resumes:
-        read_state(folder.checkpoints, RunState(plan.identity(), "", plan.ramp))
-    for frozen in plan.analysis.frozen:
-        print(f"Kept whole: {frozen}.", file=sys.stderr)
-    limit, manner = plan.limits[0], "with" if plan.teacher or plan.imitates else "without"
-    method = "refit" if plan.choices()["refits"] else plan.method
+        read_state(folder.checkpoints, setup.new_state(libraries.digest(setup.model)), resume)
+    for frozen in setup.analysis.frozen:
+        print(f"Kept whole: {printable(frozen)}.", file=sys.stderr)
+    limit, manner = setup.ramp.limits[0], "with" if setup.teacher or setup.imitates else "without"
+    method = "refit" if setup.choices()["refits"] else setup.method
     print(
-        f"The model and the data fit. {plan.steps:,} steps would take the cost from "
-        f"{amount(limit.full)} to {amount(limit.budget)} {plan.analysis.unit}, by the "
+        f"The model and the data fit. {setup.steps:,} steps would take the cost from "
+        f"{amount(limit.full)} to {amount(limit.budget)} {setup.analysis.unit}, by the "
         f"{method} method, {manner} distillation.",
         file=sys.stderr,
     )
 
 
-def shrink(config: RunConfig, overwrite: bool, config_path: Location) -> None:
+def shrink(config: RunConfig, overwrite: bool, config_path: Location, resume: bool) -> None:
     """Carries out a run config, or goes on with it, writes its files, and prints what changed."""
     _check_inputs(config, config_path)
     command = "Without --overwrite, the same command" if overwrite else "The same command"
@@ -91,17 +98,21 @@ def shrink(config: RunConfig, overwrite: bool, config_path: Location) -> None:
         if config.tpu is None and Workers(strategy).is_chief:
             folder.lock()
         folder.check()
-        _carry_out(config, strategy, folder)
+        _carry_out(config, strategy, folder, resume)
 
 
-def _carry_out(config: RunConfig, strategy: tf.distribute.Strategy, folder: OutFolder) -> None:
-    plan, data = _plan(config, strategy, folder)
-    model, workers = plan.model, Workers(strategy)
+def _carry_out(
+    config: RunConfig, strategy: tf.distribute.Strategy, folder: OutFolder, resume: bool
+) -> None:
+    setup = _prepare(config, strategy, folder)
+    if setup.evaluated_on == "training":
+        setup.feed.prefix = page.FITTED
+    model, workers = setup.model, Workers(strategy)
     if workers.is_chief:
         folder.begin()
     workers.any(False)  # The others must not resume a run that the chief is removing.
     checkpoints = folder.checkpoints if workers.is_chief else folder.find_checkpoints()
-    result = training.carry_out(plan, checkpoints, str(folder.logs), True, folder.tag)
+    result = training.carry_out(setup, checkpoints, str(folder.logs), True, folder.tag, resume)
 
     if not workers.is_chief:
         # Saving reads variables, which all workers must do together.
@@ -115,13 +126,13 @@ def _carry_out(config: RunConfig, strategy: tf.distribute.Strategy, folder: OutF
     with folder.writing(_STRUCTURE) as path:
         result.structure.save(path)
     with folder.writing(page.NAME) as path:
-        training.write_report(str(path.parent), plan, result, data)
+        training.write_report(str(path.parent), setup, result)
     with folder.writing(_METRICS) as path:
-        files.write_json(path, _metrics(model, result, config.cost, data))
+        files.write_json(path, _metrics(model, result, config.cost))
     folder.finish()
 
-    terminal.print_result(result, config.cost, model.count_params(), data)
-    print(f"Wrote {', '.join(_OUTPUTS)} to {config.out}.")
+    print_result(result)
+    print(f"Wrote {', '.join(_OUTPUTS)} to {printable(config.out)}.")
 
 
 def _check_inputs(config: RunConfig, config_path: Location) -> None:
@@ -139,10 +150,7 @@ def _connect(config: RunConfig) -> tf.distribute.Strategy:
     )
 
 
-def _plan(
-    config: RunConfig, strategy: tf.distribute.Strategy, folder: OutFolder
-) -> tuple[Plan, str]:
-    """Returns the run, and which data its model is evaluated on."""
+def _prepare(config: RunConfig, strategy: tf.distribute.Strategy, folder: OutFolder) -> Setup:
     keras.utils.set_random_seed(config.seed)
     with strategy.scope():
         model = load_model(config)
@@ -160,25 +168,19 @@ def _plan(
     )
     if config.runtime is not None:
         settings.options["runtime"] = runtime(config.runtime)
-    settings = with_timings(settings, model, folder.checkpoints if folder.resumes else None)
-    if validation is None:
-        plan = Plan(model, train, _evaluation_data(train, config), settings, is_held_out=False)
-        return plan, "validation" if plan.imitates else "training"
-    return Plan(model, train, validation, settings), "validation"
-
-
-def _evaluation_data(train: Any, config: RunConfig) -> Any:
+    timings = stored_timings(folder.checkpoints if folder.resumes else None)
+    if validation is not None:
+        return prepare(model, train, validation, settings, timings)
     is_bounded = config.steps_per_epoch is not None and hasattr(train, "take")
-    return train.take(config.steps_per_epoch) if is_bounded else train
+    evaluated = train.take(config.steps_per_epoch) if is_bounded else train
+    setup = prepare(model, train, evaluated, settings, timings, is_held_out=False)
+    return setup if setup.imitates else dataclasses.replace(setup, evaluated_on="training")
 
 
-def _metrics(model: Model, result: Result, cost: str, evaluated_on: str) -> dict[str, Any]:
-    def finite(logs: Mapping[str, float]) -> dict[str, float | None]:
-        return {name: value if math.isfinite(value) else None for name, value in logs.items()}
-
+def _metrics(model: Model, result: Result, cost: str) -> dict[str, Any]:
     def side(model: Model, amount: float, logs: Mapping[str, float]) -> dict[str, Any]:
         flops = {"flops": round(amount)} if cost == "flops" else {}
-        return {"cost": amount, **flops, "params": model.count_params(), "metrics": finite(logs)}
+        return {"cost": amount, **flops, "params": model.count_params(), "metrics": dict(logs)}
 
     return {
         "format": "morphtools.metrics",
@@ -186,11 +188,11 @@ def _metrics(model: Model, result: Result, cost: str, evaluated_on: str) -> dict
         "cost": cost,
         "unit": COSTS[cost].unit,
         "budget": result.budget,
-        "evaluated_on": evaluated_on,
+        "evaluated_on": result.evaluated_on,
         "before": side(model, result.cost_before, result.metrics_before),
         "after": side(result.model, result.cost_after, result.metrics_after),
         **({"timing": result.timing._asdict()} if result.timing else {}),
         "output_shift": result.output_shift,
         "frozen": [dataclasses.asdict(each) for each in result.frozen],
-        "history": [finite(epoch) for epoch in result.history],
+        "history": list(map(dict, result.history)),
     }

@@ -3,19 +3,19 @@
 import argparse
 import functools
 import json
-from typing import Any
 
 from morphtools import cloud
 from morphtools.cli import inspect_commands, tpu_selftest
-from morphtools.cloud.health import Node
-from morphtools.errors import check_amount
+from morphtools.cloud.compiler import Compiled
+from morphtools.cloud.health import Node, Status
+from morphtools.errors import check_amount, printable
 
 
 def run(arguments: argparse.Namespace) -> int:
     """Prints the answer, and returns the exit status."""
     if arguments.action == "selftest":
         return _selftest(arguments)
-    answer: Any
+    answer: Status | Compiled
     if arguments.action == "status":
         node = Node(arguments.name, arguments.zone, arguments.project)
         answer = node.status() if arguments.wait is None else node.wait(arguments.wait)
@@ -29,7 +29,11 @@ def run(arguments: argparse.Namespace) -> int:
             input_shape=arguments.input_shape,
         )
         is_good = answer.ok
-    print(json.dumps(answer.to_dict(), indent=2) if arguments.json else answer)
+    print(
+        json.dumps(answer.to_dict(), indent=2)
+        if arguments.json
+        else printable(answer, keep_lines=True)
+    )
     return 0 if is_good else inspect_commands.PROBLEMS_FOUND
 
 
@@ -55,7 +59,7 @@ def _selftest(arguments: argparse.Namespace) -> int:
     for stage in tpu_selftest.stages(connect, arguments.checkpoint_dir):
         done.append(stage)
         if not arguments.json:
-            print(stage, flush=True)
+            print(printable(stage, keep_lines=True), flush=True)
     report = tpu_selftest.to_dict(done)
     if arguments.json:
         print(json.dumps(report, indent=2))

@@ -18,7 +18,7 @@ import tensorflow as tf
 import morphtools
 from morphtools._util import files
 from morphtools.errors import MorphtoolsError, cause_of
-from morphtools.pruning.result import Result
+from morphtools.report.result import Result
 
 FORMAT, VERSION = "morphtools.tpu_selftest", 1
 
@@ -125,12 +125,12 @@ class _Trial:
         note = keras.callbacks.LambdaCallback(on_epoch_begin=lambda at, logs: epochs.append(at))
         try:
             try:
-                run([spoiler])
+                run(spoiler)
             except MorphtoolsError as error:
                 stop = str(error)
             else:
                 raise MorphtoolsError("A run with NaN among its weights did not stop.")
-            resumed = run([note])
+            resumed = run(note)
         finally:
             with contextlib.suppress(tf.errors.OpError):
                 tf.io.gfile.rmtree(self._folder)
@@ -156,7 +156,7 @@ class _Trial:
         self,
         scope: Callable[[], Any],
         checkpoint_dir: str | None = None,
-        callbacks: list[Any] | None = None,
+        *callbacks: keras.callbacks.Callback,
     ) -> Result:
         """Shrinks a new model."""
         once = tf.data.Dataset.from_tensors(self._batch)
@@ -171,7 +171,7 @@ class _Trial:
             distill=False,
             optimizer=keras.optimizers.SGD(0.1),
             steps_per_epoch=_STEPS,
-            callbacks=callbacks,
+            callbacks=list(callbacks),
             checkpoint_dir=checkpoint_dir,
             verbose=False,
         )

@@ -10,21 +10,22 @@ from typing import Any
 
 from morphtools.cli.config import Function
 from morphtools.errors import MorphtoolsError, suggestion
+from morphtools.keras_compat.protocols import Model
 
 
-def runtime(given: Function | str) -> Callable[[Any], float] | str:
+def runtime(given: Function | str) -> Callable[[Model], float] | str:
     """Returns the name of a runtime as it is, and the user's own as a function of a model."""
     if isinstance(given, str):
         return given
 
-    def seconds(model: Any) -> float:
+    def seconds(model: Model) -> float:
         return call(given, model)
 
     seconds.__name__ = str(given)
     return seconds
 
 
-def call(function: Function, *arguments: Any) -> Any:
+def call(function: Function, *arguments: object) -> Any:
     """Calls a function, looking for it beside the config and in this folder first."""
     for folder in (os.getcwd(), str(function.folder.resolve())):
         if folder not in sys.path:

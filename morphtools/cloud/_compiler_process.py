@@ -19,9 +19,8 @@ def _device(topology: str, chip_config: str) -> Any:
     from jax.experimental import topologies
 
     options = {"chip_config_name": chip_config} if chip_config else {}
-    return topologies.get_topology_desc(platform="tpu", topology_name=topology, **options).devices[
-        0
-    ]
+    described = topologies.get_topology_desc(platform="tpu", topology_name=topology, **options)
+    return described.devices[0]
 
 
 def _compile(topology: str, chip_config: str, module: str) -> dict[str, Any]:
@@ -31,22 +30,17 @@ def _compile(topology: str, chip_config: str, module: str) -> dict[str, Any]:
     from jax._src.lib.mlir import ir
 
     device = _device(topology, chip_config)
+    devices, options = xla_client.DeviceList((device,)), xla_client.CompileOptions()
     with mlir.make_ir_context():
         try:
-            executable = device.client.compile(
-                ir.Module.parse(module),
-                xla_client.DeviceList((device,)),
-                xla_client.CompileOptions(),
-            )
+            executable = device.client.compile(ir.Module.parse(module), devices, options)
         except (jax.errors.JaxRuntimeError, ir.MLIRError) as error:
             return {"error": str(error)}
     memory = executable.get_compiled_memory_stats()
     parts = ("argument", "output", "temp", "generated_code")
     used = sum(getattr(memory, f"{part}_size_in_bytes") for part in parts)
-    return {
-        "hlo": executable.hlo_modules()[0].to_string(),
-        "bytes": used - memory.alias_size_in_bytes,
-    }
+    hlo = executable.hlo_modules()[0].to_string()
+    return {"hlo": hlo, "bytes": used - memory.alias_size_in_bytes}
 
 
 def main() -> None:

@@ -58,13 +58,12 @@ class Compiled:
             return f"It does not compile for {self.chip}: {self.error}"
         if self.hbm_bytes is None:
             return f"It compiles for {self.chip}, but does not fit in HBM: {self.error}"
-        rest = (
-            f", without {self.unestimated} gathers, scatters or loops" if self.unestimated else ""
-        )
+        rest = f", without {self.unestimated} gathers, scatters or loops"
         return (
             f"It compiles for {self.chip}, and {'fits' if self.fits else 'does not fit'} in HBM: "
             f"{self.hbm_bytes / 2**30:.3f} of {CHIPS[self.chip].hbm_gib} GiB.\n"
-            f"The compiler estimates {self.cycles:,} cycles{rest}. That is not a timing."
+            f"The compiler estimates {self.cycles:,} cycles{rest if self.unestimated else ''}. "
+            "That is not a timing."
         )
 
 
@@ -105,9 +104,7 @@ def running() -> Iterator[Compiler]:
             )
 
         try:
-            yield lambda chip, function, *arguments: _compile(
-                ask, chip_name(chip), function, arguments
-            )
+            yield lambda chip, function, *specs: _compile(ask, chip_name(chip), function, specs)
         finally:
             process.kill()
 

@@ -7,12 +7,12 @@ import time
 from collections.abc import Callable
 from typing import Any
 
+from morphtools.cloud.credentials import default as default_credentials
 from morphtools.errors import MorphtoolsError, check_amount
 
 FORMAT, VERSION = "morphtools.tpu_status", 1
 
 _DISCOVERY = "https://tpu.googleapis.com/$discovery/rest?version={apiVersion}"
-_SCOPE = "https://www.googleapis.com/auth/cloud-platform"
 _REQUEST_SECONDS, _FIRST_PAUSE, _LONGEST_PAUSE = 30.0, 1.0, 30.0
 # A TPU lists its symptoms for long after they have passed.
 _RECENT = datetime.timedelta(minutes=10)
@@ -78,7 +78,7 @@ class Status:
         return f"TPU {self.tpu!r} is {condition} ({details}). {advice}".strip()
 
 
-class _Passing(MorphtoolsError):
+class _TransientError(MorphtoolsError):
     """A failure that may be gone at the next try."""
 
 
@@ -100,35 +100,36 @@ class Node:
                 'A named TPU needs cloud-tpu-client: pip install "morphtools[tpu]".'
             ) from error
         self._name, self._client_class = tpu, client.Client
-        self._credentials = _credentials(credentials)
+        if credentials is not None and not hasattr(credentials, "before_request"):
+            raise MorphtoolsError(
+                f"credentials must be of google-auth, found {type(credentials).__name__}."
+            )
+        self._credentials = default_credentials() if credentials is None else credentials
         self._url = discovery_url or os.environ.get("TPU_API_DISCOVERY_URL") or _DISCOVERY
         self._place = {"zone": zone, "project": project}
 
     def arguments(self, seconds: float = _REQUEST_SECONDS) -> dict[str, Any]:
         """Returns what a client or a cluster resolver needs, with requests that time out."""
+        import google_auth_httplib2
         import httplib2
         from googleapiclient import discovery
 
         # The client's own service would use the deprecated v1 API, and fetch this for each request.
-        http = self._credentials.authorize(httplib2.Http(timeout=seconds))
+        plain = httplib2.Http(timeout=seconds)
+        http = google_auth_httplib2.AuthorizedHttp(self._credentials, plain)
         document = self._url.format(api="tpu", apiVersion="v2")
         response, content = http.request(document)
         if response.status >= 400:
             raise discovery.HttpError(response, content, document)
         service = discovery.build_from_document(content.decode(), http=http)
-        return {
-            "tpu": self._name,
-            "service": service,
-            "credentials": self._credentials,
-            **self._place,
-        }
+        return dict(tpu=self._name, service=service, credentials=self._credentials, **self._place)
 
-    def status(self, seconds: float = _REQUEST_SECONDS) -> Status:
-        """Asks once. `seconds` bounds the wait for each reply."""
-        return self._look(seconds)[0]
+    def status(self) -> Status:
+        """Asks once."""
+        return self._look(_REQUEST_SECONDS)[0]
 
     def _look(self, seconds: float) -> tuple[Status, str | None]:
-        """Returns the status and the runtime, both from one reply."""
+        """Returns the status and the runtime. `seconds` bounds the wait for each reply."""
         try:
             arguments = self.arguments(seconds)
             # The client fills in the zone and project, but reads neither runtime nor queue in v2.
@@ -138,9 +139,8 @@ class Node:
             raise self._explain(error) from error
         now, symptoms = datetime.datetime.now(datetime.timezone.utc), node.get("symptoms") or ()
         recent = tuple(each["symptomType"] for each in symptoms if now - _time(each) < _RECENT)
-        state, health = (
-            node.get(key) or f"{key.upper()}_UNSPECIFIED" for key in ("state", "health")
-        )
+        state = node.get("state") or "STATE_UNSPECIFIED"
+        health = node.get("health") or "HEALTH_UNSPECIFIED"
         found = Status(self._name, "", state, health, recent)
         return dataclasses.replace(found, condition=_condition(found)), node.get("runtimeVersion")
 
@@ -164,7 +164,7 @@ class Node:
                 if is_lost or found.condition in _GONE:
                     raise MorphtoolsError(str(found))
                 last = str(found)
-            except _Passing as error:
+            except _TransientError as error:
                 last = str(error)
             if (left := deadline - time.monotonic()) <= 0:
                 raise MorphtoolsError(
@@ -174,12 +174,13 @@ class Node:
             pause = min(2 * pause, _LONGEST_PAUSE)
 
     def _explain(self, error: BaseException) -> MorphtoolsError:
-        from oauth2client import client as oauth
+        from google.auth import exceptions
 
         while type(error) is ValueError and error.__context__ is not None:
             error = error.__context__
         code = getattr(getattr(error, "resp", None), "status", None)
-        if isinstance(error, oauth.Error) or code in (401, 403):
+        is_refused = isinstance(error, exceptions.RefreshError | exceptions.OAuthError)
+        if is_refused or code in (401, 403):
             return MorphtoolsError(
                 f"The credentials may not read TPU {self._name!r} ({code or error}). They need the "
                 "role TPU Viewer, in a project where the Cloud TPU API is enabled."
@@ -189,10 +190,9 @@ class Node:
                 f"The API knows no TPU {self._name!r} in the zone {self._place['zone']} "
                 f"of the project {self._place['project']} ({code}). Check all three."
             )
-        hint = (
-            "" if all(self._place.values()) else " Outside Compute Engine, give zone and project."
-        )
-        return _Passing(f"The Cloud TPU API did not answer: {code or repr(error)}.{hint}")
+        is_placed = all(self._place.values())
+        hint = "" if is_placed else " Outside Compute Engine, give zone and project."
+        return _TransientError(f"The Cloud TPU API did not answer: {code or repr(error)}.{hint}")
 
 
 def status(
@@ -230,7 +230,7 @@ def _node_or_request(locations: Any, name: str) -> dict[str, Any]:
             spec.get("node", {}) | {"state": each.get("state", {}).get("state")}
             for each in page.get("queuedResources", ())
             for spec in each.get("tpu", {}).get("nodeSpec", ())
-            if spec.get("nodeId") == node_id
+            if node_id in _node_ids(spec, each.get("name", "").rpartition("/")[2])
         ]
         request = queue.list_next(request, page)
     if not found:
@@ -239,25 +239,12 @@ def _node_or_request(locations: Any, name: str) -> dict[str, Any]:
     return min(found, key=lambda each: each["state"] in _STOPPED)
 
 
-def _credentials(given: Any) -> Any:
-    from oauth2client import client as oauth
-    from oauth2client.service_account import ServiceAccountCredentials
-
-    if given is not None:
-        return given
-    try:
-        found = oauth.GoogleCredentials.get_application_default()
-    except (oauth.Error, OSError, ValueError) as error:
-        raise MorphtoolsError(
-            "There are no Google Cloud credentials. Run `gcloud auth application-default login`, "
-            f"or set GOOGLE_APPLICATION_CREDENTIALS to a key file. ({str(error)[:120]})"
-        ) from error
-    # Unless it is told, a key's credentials forget where its file says that tokens come from.
-    return (
-        found.create_scoped([_SCOPE], found.token_uri)
-        if isinstance(found, ServiceAccountCredentials)
-        else found
-    )
+def _node_ids(spec: dict[str, Any], request_id: str) -> list[str]:
+    """The slices of a multislice request are numbered, after its prefix or else its own id."""
+    if (slices := spec.get("multisliceParams")) is None:
+        return [spec.get("nodeId", "")]
+    prefix = slices.get("nodeIdPrefix") or request_id
+    return [f"{prefix}-{index}" for index in range(int(slices.get("nodeCount", 0)))]
 
 
 def _time(symptom: dict[str, str]) -> datetime.datetime:

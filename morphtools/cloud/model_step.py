@@ -5,6 +5,7 @@ from typing import Any
 import keras
 import tensorflow as tf
 
+from morphtools._util import backend_check
 from morphtools.cloud import compiler
 from morphtools.cloud.compiler import Compiled
 from morphtools.costs.hardware import chip_name
@@ -31,6 +32,9 @@ def compile_model(
             loss is the mean square of the outputs, which needs no labels.
         input_shape: The shape of one example, where the model leaves a size open.
     """
+    backend_check.only_tensorflow(
+        "cloud.compile_model", "Save it, and run `morphtools tpu compile`."
+    )
     chip = chip_name(chip)
     check_count("batch_size", batch_size)
     function, *specs = step_of(model, batch_size, train, input_shape)
@@ -67,11 +71,8 @@ def step_of(model: Any, batch_size: int, train: bool, input_shape: Any) -> tuple
     if not train:
         return (tf.function(forward, jit_compile=True, autograph=False), *keras.tree.flatten(specs))
 
-    weights = (
-        list(model.trainable_weights)
-        if is_keras
-        else [w.variable for w in graph.weights if w.variable.trainable]
-    )
+    traced = [each.variable for each in graph.weights if each.variable.trainable]
+    weights = list(model.trainable_weights) if is_keras else traced
     if not weights:
         raise MorphtoolsError(
             f"Model {graph.name!r} has no trainable weights, and so no training step."

@@ -11,6 +11,7 @@ from typing import Any
 
 import tensorflow as tf
 
+from morphtools._util import backend_check
 from morphtools.cloud import workers
 from morphtools.cloud.health import Node
 from morphtools.errors import MorphtoolsError, cause_of, check_amount
@@ -41,23 +42,18 @@ def connect(
             workers, joined by commas.
         devices: Local devices, such as ["GPU:0", "GPU:1"], or a type for all of it, such as "GPU".
         zone: Of a named TPU, like `project`. By default those of this Compute Engine machine.
-        credentials: Of oauth2client. By default the application's default ones.
+        credentials: Of google-auth. By default the application's default ones.
         discovery_url: Where the Cloud TPU API describes itself, if not at Google's address.
         timeout: The seconds to wait for a named TPU to be ready, and for its workers to answer.
 
     Raises:
         MorphtoolsError: Names what is missing, and the remedy.
     """
-    if tpu is None:
-        if zone or project:
-            raise MorphtoolsError("zone and project belong to a named TPU. Give its name as tpu.")
-        if devices is None and _has_workers():
-            return _workers()
+    backend_check.only_tensorflow("cloud.connect", "Use keras.distribution.")
+    if not is_shared(tpu, devices, zone, project):
         return _local_devices(devices)
-    if devices is not None:
-        raise MorphtoolsError("Ask for either a tpu or devices, not both.")
-    if not tpu:
-        raise MorphtoolsError('tpu is empty. Give "local" on a TPU VM, or the name of a TPU.')
+    if tpu is None:
+        return _workers()
     resolver_class = tf.distribute.cluster_resolver.TPUClusterResolver
     if tpu.lower() == "local":
         _check_local_install()
@@ -69,6 +65,21 @@ def connect(
     node = Node(tpu, zone, project, credentials, discovery_url)
     node.wait(timeout, functools.partial(workers.check_runtime, tpu))
     return _start(resolver_class(**node.arguments()), deadline)
+
+
+def is_shared(
+    tpu: str | None, devices: Sequence[str] | str | None, zone: str | None, project: str | None
+) -> bool:
+    """Checks `connect`'s arguments, and returns whether it would reset a TPU or join workers."""
+    if tpu is None:
+        if zone or project:
+            raise MorphtoolsError("zone and project belong to a named TPU. Give its name as tpu.")
+        return devices is None and _has_workers()
+    if devices is not None:
+        raise MorphtoolsError("Ask for either a tpu or devices, not both.")
+    if not tpu:
+        raise MorphtoolsError('tpu is empty. Give "local" on a TPU VM, or the name of a TPU.')
+    return True
 
 
 def _start(resolver: Any, deadline: float | None = None) -> tf.distribute.Strategy:
@@ -91,10 +102,9 @@ def _start(resolver: Any, deadline: float | None = None) -> tf.distribute.Strate
 
 
 def _check_local_install() -> None:
-    installed = {name for name in ("tensorflow", "tensorflow-tpu") if _is_installed(name)}
-    if "tensorflow-tpu" not in installed:
+    if not _is_installed("tensorflow-tpu"):
         raise MorphtoolsError(f"This TensorFlow has no TPU kernels. On a TPU VM: {_INSTALL}")
-    if "tensorflow" in installed:
+    if _is_installed("tensorflow"):
         raise MorphtoolsError(
             f"tensorflow is installed beside tensorflow-tpu, and overwrites it. {_INSTALL}"
         )
@@ -134,9 +144,9 @@ def _local_devices(wanted: Sequence[str] | str | None) -> tf.distribute.Strategy
     present = [each.name.removeprefix("/device:") for each in tf.config.list_logical_devices()]
     if wanted is None:
         gpus = [name for name in present if name.startswith("GPU:")]
-        return (
-            tf.distribute.MirroredStrategy(gpus) if len(gpus) > 1 else tf.distribute.get_strategy()
-        )
+        if len(gpus) > 1:
+            return tf.distribute.MirroredStrategy(gpus)
+        return tf.distribute.get_strategy()
     chosen = []
     for given in [wanted] if isinstance(wanted, str) else wanted:
         name = given.upper().removeprefix("/").removeprefix("DEVICE:")

@@ -1,5 +1,6 @@
 """Checks that the workers of a remote TPU can serve this TensorFlow, before it commits to them."""
 
+import contextlib
 import re
 from collections.abc import Sequence
 
@@ -37,25 +38,17 @@ def check_runtime(tpu: str, runtime: str) -> None:
 def wait_for(addresses: Sequence[str], seconds: float) -> None:
     """Returns once each address answers as a TensorFlow server. TensorFlow would wait for ever."""
     seconds = max(seconds, _LEAST_SECONDS)
-    failures = {}
-    channels = {each: grpc.insecure_channel(each, _CHANNEL_OPTIONS) for each in addresses}
-    try:
-        calls = {
-            address: channel.unary_unary(_GET_STATUS).future(
-                b"", timeout=seconds, wait_for_ready=True
-            )
-            for address, channel in channels.items()
-        }
-        for address, call in calls.items():
-            if call.code() != grpc.StatusCode.OK:
-                failures[address] = call.code().name
-    finally:
-        for channel in channels.values():
-            channel.close()
+    with contextlib.ExitStack() as stack:
+        calls = {}
+        for address in dict.fromkeys(addresses):
+            channel = stack.enter_context(grpc.insecure_channel(address, _CHANNEL_OPTIONS))
+            ask = channel.unary_unary(_GET_STATUS)
+            calls[address] = ask.future(b"", timeout=seconds, wait_for_ready=True)
+        codes = {address: call.code() for address, call in calls.items()}
+    failures = [f"{at} ({code.name})" for at, code in codes.items() if code != grpc.StatusCode.OK]
     if failures:
-        listed = abridge(f"{address} ({code})" for address, code in failures.items())
         raise MorphtoolsError(
-            f"{len(failures)} of the TPU's {len(channels)} workers did not answer as a TensorFlow "
-            f"server within {seconds:.0f} s: {listed}. Check that each runs one, and that this "
-            "machine is in their network, with that port open."
+            f"{len(failures)} of the TPU's {len(codes)} workers did not answer as a TensorFlow "
+            f"server within {seconds:.0f} s: {abridge(failures)}. Check that each runs one, and "
+            "that this machine is in their network, with that port open."
         )

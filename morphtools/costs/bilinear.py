@@ -49,11 +49,11 @@ class BilinearCost:
         return float(self.each(counts).sum())
 
     def each(self, counts: np.ndarray) -> np.ndarray:
-        return self._sides(*self.widths(counts)).max(0)
+        return self.sides(*self.widths(counts)).max(0)
 
     def gradient(self, counts: np.ndarray) -> np.ndarray:
         x, y = self.widths(counts)
-        xy, by_x, by_y, _ = self.coefficients[self._sides(x, y).argmax(0), :, np.arange(len(x))].T
+        xy, by_x, by_y, _ = self.coefficients[self.sides(x, y).argmax(0), :, np.arange(len(x))].T
         return self.widths.by_group(xy * y + by_x, xy * x + by_y)
 
     def good_counts(self, sizes: np.ndarray, family: np.ndarray) -> np.ndarray:
@@ -69,7 +69,8 @@ class BilinearCost:
         """Returns the part of the cost that these nodes cause."""
         return BilinearCost([each for each in self._charges if each.node in nodes], self._groups)
 
-    def _sides(self, x: np.ndarray, y: np.ndarray) -> np.ndarray:
+    def sides(self, x: np.ndarray, y: np.ndarray) -> np.ndarray:
+        """Returns each side of each charge at these widths."""
         xy, by_x, by_y, constant = self.coefficients.transpose(1, 0, 2)
         return xy * x * y + by_x * x + by_y * y + constant
 
@@ -80,7 +81,7 @@ def summed(unit: str, charges: Callable[[Network, Options], list[Charge]]) -> Co
     def make(network: Network, options: Options) -> BilinearCost:
         return BilinearCost(charges(network, options), len(network.channels.sizes))
 
-    return CostKind(unit, make)
+    return CostKind(unit, make, sums_products=True)
 
 
 def by_product(unit: str, price: Callable[[Product], Bilinear]) -> CostKind:

@@ -8,6 +8,7 @@ import numpy as np
 import tensorflow as tf
 
 from morphtools.costs.network import Network
+from morphtools.costs.products import Product
 from morphtools.graph.flat import Node
 from morphtools.options import Options
 
@@ -51,7 +52,23 @@ class Cost(Protocol):
 
 @dataclasses.dataclass(frozen=True)
 class CostKind:
-    """A cost's unit, as messages name it, and how to make it for a model."""
+    """A cost's unit, as messages name it, and how to make it for a model.
+
+    Attributes:
+        sums_products: Whether it misses the products that cannot be counted.
+    """
 
     unit: str
     make: Callable[[Network, Options], Cost]
+    sums_products: bool = False
+
+    def counted(self, network: Network, options: Options) -> Network:
+        """Returns the network to make it for: with branches and loops at their costliest."""
+
+        def price(products: Sequence[Product]) -> float:
+            alone = dataclasses.replace(network, products=products)
+            return self.make(alone, options)(network.channels.sizes)
+
+        if self.sums_products:
+            return network.worst_case(price)
+        return dataclasses.replace(network, uncounted=())

@@ -20,7 +20,7 @@ from morphtools.graph.flat import Node
 from morphtools.keras_compat.protocols import Model
 from morphtools.options import Options
 from morphtools.runtimes import table
-from morphtools.runtimes.bench import Bench
+from morphtools.runtimes.bench import Bench, TimedRun
 
 NANOSECONDS = 1e9
 
@@ -41,11 +41,16 @@ class Timing(NamedTuple):
     spread: float
 
 
-def bench_for(network: Network, options: Options) -> Bench:
+def measure(network: Network, options: Options, run: TimedRun | None = None) -> "MeasuredTime":
+    """Times a model and its ops, and returns the cost."""
+    return MeasuredTime(network, options, bench_for(network, options, run))
+
+
+def bench_for(network: Network, options: Options, run: TimedRun | None = None) -> Bench:
     """Returns a bench for a model."""
     ops = [(n.type, n.outputs[0].shape) for n in network.graph.nodes if n.is_activation]
     key = table.digest([str(ops), network.channels.sizes.tolist()])
-    return Bench(network.graph, options, key)
+    return Bench(network.graph, options, key, run)
 
 
 class MeasuredTime:
@@ -53,8 +58,8 @@ class MeasuredTime:
 
     has_steps = True
 
-    def __init__(self, network: Network, options: Options) -> None:
-        self.bench = bench = bench_for(network, options)
+    def __init__(self, network: Network, options: Options, bench: Bench) -> None:
+        self.bench = bench
         self._seconds, self._sizes = bench.whole().value, network.channels.sizes
         self.full = self._seconds * NANOSECONDS
         parts = pieces.divide(network)
@@ -113,7 +118,8 @@ class MeasuredTime:
         """Times the cut to these counts against the original, unless that has been done."""
         if (counts == self._sizes).all():
             return Timing(self.bench.description, self._seconds, self._seconds, 0.0)
-        share, spread = self.bench.share(counts.tolist(), build)
+        found = self.timing(counts.tolist(), build)
+        share = found.after / found.before
         expected = float(self._by_table(counts).sum() / self._whole)
         if expected < 1:
             # Noise may put two timings in the wrong order. The newer one then counts.
@@ -122,13 +128,16 @@ class MeasuredTime:
             }
             self._anchors = dict(sorted((agreeing | {expected: share}).items()))
             self.bench.leave_hint([expected, share])
+        return found
+
+    def timing(self, key: Sequence[int | str], build: Callable[[], Model]) -> Timing:
+        """Times any changed model against the original, once for each key, and learns nothing."""
+        share, spread = self.bench.share(key, build)
         return Timing(self.bench.description, self._seconds, self._seconds * share, spread)
 
     def _by_table(self, counts: np.ndarray) -> np.ndarray:
         x, y = self._smooth.widths(counts)
-        y = piece_times.padded(y, self._steps)
-        xy, by_x, by_y, constant = self._smooth.coefficients[0]
-        return xy * x * y + by_x * x + by_y * y + constant
+        return self._smooth.sides(x, piece_times.padded(y, self._steps))[0]
 
     def _calibrated(self, expected: float) -> float:
         """Interpolates between the cuts that were timed, and goes on straight below the lowest."""

@@ -5,10 +5,10 @@ import functools
 from collections.abc import Sequence
 from typing import Generic
 
-from morphtools.channels.channel_map import ChannelMap
+from morphtools.channels.channel_map import Axis, ChannelMap
 from morphtools.channels.propagation import map_channels
-from morphtools.costs.product_search import find_products
-from morphtools.costs.products import Product, Width, made_groups, makers, output_axes
+from morphtools.costs.product_search import Price, find_products
+from morphtools.costs.products import Product, Width, makers
 from morphtools.graph import user_constraints
 from morphtools.graph.flat import weight_behind
 from morphtools.graph.user_constraints import Graph
@@ -21,7 +21,7 @@ class Network(Generic[Graph]):
 
     Attributes:
         products: The convolutions and matrix products.
-        uncounted: The layers that multiply in ways that cannot be counted.
+        uncounted: The layers that multiply in ways that cannot be counted exactly.
     """
 
     graph: Graph
@@ -39,6 +39,12 @@ class Network(Generic[Graph]):
         channels = map_channels(graph)
         return cls(graph, channels, *find_products(graph, channels))
 
+    def worst_case(self, price: Price) -> "Network[Graph]":
+        """Returns it with the products of its branches and loops too, where they have a bound."""
+        if not self.uncounted:
+            return self
+        return Network(self.graph, self.channels, *find_products(self.graph, self.channels, price))
+
     @functools.cached_property
     def layers(self) -> dict[str, Width]:
         """The output channels of each layer, and any heads, units and embedding widths."""
@@ -48,7 +54,9 @@ class Network(Generic[Graph]):
             name.rpartition("/")[0] for name, (w, _) in named.items() if w.role == "recurrent"
         }
         looped = {each.node.layer for each in self.products if each.node.is_adjustable}
-        made = {k: v for k, v in output_axes(self.products).items() if k not in stacks & looped}
+        # A layer's output channels are those of its last product with a kernel.
+        last = {each.node.layer: each.outputs for each in makers(self.products)}
+        made = {name: width for name, width in last.items() if name not in stacks & looped}
         return made | {name: self.channels.weights[w][axis] for name, (w, axis) in named.items()}
 
     @functools.cached_property
@@ -71,4 +79,10 @@ class Network(Generic[Graph]):
     def made_groups(self) -> set[int]:
         """The groups that are output channels of some layer."""
         named = (self.channels.weights[w][axis] for w, axis in self.graph.named_axes.values())
-        return made_groups(self.products).union(*(axis.groups for axis in named))
+        widths = [*(each.outputs for each in makers(self.products)), *named]
+        return {group for width in widths if isinstance(width, Axis) for group in width.groups}
+
+    @property
+    def exact_groups(self) -> set[int]:
+        """Those of them whose dead channels can go with no change to the others."""
+        return self.made_groups - self.channels.frozen.keys() - self.channels.inexact.keys()

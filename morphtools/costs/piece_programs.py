@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from morphtools.channels.channel_map import Axis, ChannelMap, full_size
+from morphtools.channels.channel_map import Axis, ChannelMap, full_size, size_at
 from morphtools.channels.rules import ELEMENTWISE
 from morphtools.costs.pieces import Piece, families_of
 from morphtools.costs.products import Width
@@ -37,7 +37,7 @@ class Sized:
             members = np.isin(channels.families, list(families_of(channels, width)))
             scaled = np.rint(channels.sizes[members] * size / full_size(width))
             self._counts[members] = np.maximum(scaled, 1)
-        self.x, self.y = self._length(piece.x), self._length(piece.y)
+        self.x, self.y = size_at(piece.x, self._counts), size_at(piece.y, self._counts)
         self._implied = dict(self._implied_axes())
         # A tensor that is only repeated and reshaped, as shared heads are, is fed as it ends up.
         self._fed_as: dict[Value, Value] = {}
@@ -63,7 +63,7 @@ class Sized:
             ]
             output, is_copy = node.outputs[0], self._is_copy(node)
             numbers[output] = len(numbers)
-            attributes = {} if is_copy else {k: str(v) for k, v in _attributes(node).items()}
+            attributes = {} if is_copy else {k: str(v) for k, v in node.attrs().items()}
             is_read = output in self._piece.outputs
             made = self._shape(output), output.tensor.dtype.name, is_read
             rows.append(["" if is_copy else node.op.type, attributes, inputs, made])
@@ -96,7 +96,7 @@ class Sized:
                     tensors[value] if fixed is None else tf.constant(fixed, value.tensor.dtype)
                     for value, fixed in self._arguments(node)
                 ]
-                op = inputs[0].graph.create_op(node.op.type, arguments, attrs=_attributes(node))
+                op = inputs[0].graph.create_op(node.op.type, arguments, attrs=node.attrs())
                 op.outputs[0].shape.assert_is_compatible_with(self._shape(output))
                 tensors[output] = op.outputs[0]
             return [tensors[value] for value in piece.outputs]
@@ -122,11 +122,6 @@ class Sized:
             is_plain = fixed is None or dtype.is_integer or dtype.is_bool
             yield value, fixed if is_plain else np.asarray(fixed, np.float64)
 
-    def _length(self, width: Width) -> int:
-        if not isinstance(width, Axis):
-            return width
-        return int(sum(self._counts[group] * repeat for group, repeat in width.runs))
-
     def _implied_axes(self) -> Iterator[tuple[Value, dict[int, Axis]]]:
         """Yields the channels of inputs that are made to fit, whatever channels they carry."""
         product = self._piece.product
@@ -148,16 +143,12 @@ class Sized:
         sizes = [float(size or 0) for size in value.shape or ()]
         axes = self._channels.values.get(value, {}) | self._implied.get(value, {})
         for index, axis in axes.items():
-            sizes[index] = self._length(axis)
+            sizes[index] = size_at(axis, self._counts)
         if sizes and value.node.is_activation:
             sizes[0] *= self._batch_scale
         return [round(size) for size in sizes]
 
-    def _weight(self, value: Value) -> Any:
+    def _weight(self, value: Value) -> tf.Variable | np.ndarray:
         dtype = value.tensor.dtype
         values = np.full(self._shape(value), 0.03 if dtype.is_floating else 1, dtype.as_numpy_dtype)
         return tf.Variable(values, trainable=False) if dtype.is_floating else values
-
-
-def _attributes(node: Node) -> dict[str, Any]:
-    return {key: value for key, value in node.op.node_def.attr.items() if not key.startswith("_")}

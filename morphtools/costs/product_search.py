@@ -3,9 +3,12 @@
 import dataclasses
 import math
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import cast
 
+import tensorflow as tf
+
+from morphtools._util import tf_internals
 from morphtools.channels import layouts
 from morphtools.channels.channel_map import ChannelMap, full_size
 from morphtools.costs.products import Product, Width
@@ -18,21 +21,30 @@ from morphtools.graph.flat import (
     Value,
     weight_source,
 )
-from morphtools.graph.flattener import hides_products
 
 # Other ops that multiply, or may, in ways that their shapes do not show.
 _UNCOUNTABLE = re.compile("Conv(?!ert)|MatMul|Xla(Dot|Einsum|CallModule)|RNN|LSTM|GRU|PyFunc")
+# Returns what some products cost at their full widths.
+Price = Callable[[Sequence[Product]], float]
 
 
-def find_products(graph: FlatGraph, channels: ChannelMap) -> tuple[list[Product], list[str]]:
+def find_products(
+    graph: FlatGraph, channels: ChannelMap, price: Price | None = None
+) -> tuple[list[Product], list[str]]:
     """Returns the products that depend on the model's input, and the layers that went uncounted.
 
     A layer is uncounted when it multiplies inside a cond, in a loop of unknown length, at sizes
     that are known only at run time, or in an op that hides its work, such as a call of Python.
+    With `price`, a cond counts as its costliest branch, and a loop as the most trips it can make.
     """
-    products, uncounted = _find(_needed(graph), graph, channels)
-    scopes = tuple(f"{name}/" for name in uncounted)
-    return [each for each in products if not f"{each.node.layer}/".startswith(scopes)], [*uncounted]
+    products, uncounted = _find(_needed(graph), graph, channels, price)
+    # Only a name scope tells what lies in a v1 loop.
+    for end in (node for node in graph.nodes if node.type == "Exit"):
+        scope = end.op.name.rpartition("/")[0] + "/"
+        outside = [each for each in products if not each.node.op.name.startswith(scope)]
+        if len(outside) < len(products):
+            products, uncounted[end.layer] = outside, None
+    return [each for each in products if each.node.layer not in uncounted], [*uncounted]
 
 
 def _needed(graph: FlatGraph) -> list[Node]:
@@ -60,33 +72,43 @@ def _multiplies_zeros(node: Node) -> bool:
 
 
 def _find(
-    nodes: Sequence[Node], graph: FlatGraph, channels: ChannelMap
+    nodes: Sequence[Node], graph: FlatGraph, channels: ChannelMap, price: Price | None
 ) -> tuple[list[Product], dict[str, None]]:
     readers = {node.inputs[0]: node for node in nodes if node.type in ("BatchToSpaceND", "Squeeze")}
     products = []
     uncounted: dict[str, None] = {}
     for node in nodes:
-        if node.type == "Exit":
-            uncounted[node.layer] = None
         if not node.is_activation or node in graph.outside:
             continue
-        if node.loop is not None and (trips := node.loop.trips) is not None:
-            inner, missed = _find(node.loop.nodes, graph, channels)
+        loop = node.loop
+        if loop is not None and (trips := loop.max_trips if price else loop.trips) is not None:
+            inner, missed = _find(loop.nodes, graph, channels, price)
             uncounted |= missed
             products += [
                 dataclasses.replace(p, positions=p.positions * trips, trips=(p.trips or 1) * trips)
                 for p in inner
             ]
+        elif node.branches and price:
+            branches = [_find(each, graph, channels, price) for each in node.branches]
+            products += max((inner for inner, _ in branches), key=price)
+            uncounted |= {layer: None for _, missed in branches for layer in missed}
         elif node.type not in PRODUCT_OPS:
-            if _UNCOUNTABLE.search(node.type) or (node.type != "Merge" and hides_products(node.op)):
+            if node.type != "Merge" and _may_multiply(node.op):
                 uncounted[node.layer] = None
         elif not all(value.is_static() for value in (*node.inputs, *node.outputs)):
             uncounted[node.layer] = None
-        elif (at := layouts.layout_of(node)) is not None:
+        elif (at := layouts.layout_of(node, channels.tracker.pick(node) > 0)) is not None:
             products.append(_kernel_product(node, at, channels, readers, graph.batch_size))
         elif len(node.inputs) > 1:
             products.append(_contraction(node, channels, graph.batch_size))
     return products, uncounted
+
+
+def _may_multiply(op: tf.Operation) -> bool:
+    if op.type in PRODUCT_OPS or _UNCOUNTABLE.search(op.type):
+        return True
+    inner = (each for body in tf_internals.function_bodies(op) for each in body.get_operations())
+    return any(map(_may_multiply, inner))
 
 
 def _kernel_product(
@@ -115,9 +137,20 @@ def _kernel_product(
     if (stored := at.stored(at.kernel_in)) and stored[0] in channels.grouped:
         inputs = channels.grouped[stored[0]][0]
     outputs = width(at.output, at.output_axis)
-    return Product(
+    product = Product(
         node, taps, positions / batch_size, inputs, outputs, at, (data, output), is_channelwise
     )
+    for index in layouts.rows_of(node, at):
+        axis = channels.axis(at.data, index)
+        if axis is not None and len(axis.ids) > 1 and not axis.groups <= channels.frozen.keys():
+            return dataclasses.replace(
+                product,
+                taps=taps * full_size(inputs),
+                positions=product.positions / len(axis.ids),
+                inputs=axis,
+                mixes_positions=True,
+            )
+    return dataclasses.replace(product, is_stack=channels.tracker.pick(node) > 0)
 
 
 def _unpadded(value: Value) -> Value:

@@ -7,12 +7,7 @@ import numpy as np
 
 from morphtools.channels import layouts
 from morphtools.channels.channel_map import Axis, ChannelMap, full_size
-from morphtools.graph.flat import (
-    Node,
-    Value,
-    Weight,
-    weight_source,
-)
+from morphtools.graph.flat import Node, Value, Weight, weight_source
 
 # An axis that can shrink, or the size of one that can't.
 Width = Axis | int
@@ -30,6 +25,9 @@ class Product:
         activations: What it reads and writes, without the padding of a dilated conv.
         is_channelwise: Whether each output channel is tied to one input channel.
         trips: How often a loop around it runs it, which `positions` includes. None outside loops.
+        mixes_positions: Whether its kernel treats all channels alike, as in a spatial gate. Then
+            `inputs` are those channels, and `taps` has the kernel's rows.
+        is_stack: Whether its kernel is a stack of matrices, as of experts.
     """
 
     node: Node
@@ -41,6 +39,8 @@ class Product:
     activations: tuple[Value, ...] = ()
     is_channelwise: bool = False
     trips: int | None = None
+    mixes_positions: bool = False
+    is_stack: bool = False
 
     @property
     def repeats(self) -> float:
@@ -49,7 +49,7 @@ class Product:
     @property
     def makes_heads(self) -> bool:
         """Whether each output channel is a whole vector, as in a projection to attention heads."""
-        if self.layout is None or self.node.type != "Einsum":
+        if self.layout is None or self.node.type != "Einsum" or self.is_stack:
             return False
         *operands, result = layouts.labels_of(self.node)
         return len(set(result) - set(operands[self.node.inputs.index(self.layout.data)])) > 1
@@ -105,14 +105,3 @@ def makers(products: Iterable[Product]) -> list[Product]:
     return [
         p for p in products if p.layout is not None and (p.trips is None or p.node.is_adjustable)
     ]
-
-
-def output_axes(products: Iterable[Product]) -> dict[str, Width]:
-    """Returns each layer's output channels: those of its last product with a kernel."""
-    return {each.node.layer: each.outputs for each in makers(products)}
-
-
-def made_groups(products: Iterable[Product]) -> set[int]:
-    """Returns the groups that are output channels of some product."""
-    widths = (each.outputs for each in makers(products))
-    return {group for width in widths if isinstance(width, Axis) for group in width.groups}

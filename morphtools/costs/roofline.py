@@ -77,6 +77,8 @@ def _product(
     # Where each output channel has its own input channel, the input shrinks with the output.
     by_input, by_output = (0, read + written) if product.is_channelwise else (read, written)
     memory = (size * product.taps, size * by_input / inputs, size * by_output / outputs, 0.0)
+    if product.mixes_positions:
+        memory = (size * written / inputs / outputs, memory[1], size * product.taps, 0.0)
     return Charge(node, product.inputs, product.outputs, (compute, memory))
 
 

@@ -10,7 +10,7 @@ from morphtools.frontend import keras_adapter, tensor_adapter
 from morphtools.frontend.input_shapes import argument_specs, batch_shape, example_shapes
 from morphtools.frontend.saved_function import SavedFunction
 from morphtools.graph.flat import FlatGraph
-from morphtools.keras_compat import libraries
+from morphtools.keras_compat import libraries, plain_kernels
 
 
 def flatten(model: Any, input_shape: Any = None, training: bool = False) -> FlatGraph:
@@ -68,7 +68,7 @@ def _trace(model: Any, input_shape: Any) -> FlatGraph:
         outputs[:] = [each for each in tf.nest.flatten(result) if tf.is_symbolic_tensor(each)]
 
     # Traced apart from any function that is being built.
-    with tf.init_scope():
+    with tf.init_scope(), plain_kernels.without_cudnn(model):
         try:
             tf.function(forward).get_concrete_function(*specs)
         except (TypeError, ValueError, NotImplementedError) as error:

@@ -14,9 +14,18 @@ from morphtools.frontend.calls import Call, pins_for_shapes
 from morphtools.frontend.input_shapes import input_specs
 from morphtools.frontend.layer_facts import LayerFacts
 from morphtools.frontend.recording import Recorded, Recording, tensors
-from morphtools.graph.flat import PRODUCT_OPS, FlatGraph, Node, Pin, Value, Weight, weight_behind
+from morphtools.graph.flat import (
+    PRODUCT_OPS,
+    FlatGraph,
+    Node,
+    Pin,
+    Value,
+    Weight,
+    weight_behind,
+    weight_source,
+)
 from morphtools.graph.flattener import Flattener
-from morphtools.keras_compat import layer_kinds, libraries
+from morphtools.keras_compat import layer_kinds, libraries, plain_kernels
 from morphtools.keras_compat.protocols import Layer, Model, Nest
 
 
@@ -25,19 +34,23 @@ class KerasGraph(FlatGraph):
     """A flat graph, with what surgery needs to find its way back to the layers.
 
     Attributes:
+        output_keys: Those of the outputs in their order, if the model returns a dict.
         calls: Each after the calls that its layer's code made.
         nested: The calls of nested graphs of layers, with the inputs in the order of their own.
         code: The names of the layers whose ops come from code that morphtools does not know.
+        owners: For each of those names that stands for one kernel, the layer that multiplies by it.
         weight_paths: The path of the innermost layer that holds each weight.
         tensors: Of the outermost graph, for each value that is not hidden in a function or loop.
         value_of: The reverse. An identity's output is the same value as its input.
     """
 
     model: Model
-    input_specs: Any
+    input_specs: Nest
+    output_keys: Sequence[str]
     calls: Sequence[Call]
     nested: Sequence[Call]
     code: frozenset[str]
+    owners: Mapping[str, str]
     weight_paths: Mapping[Weight, str]
     tensors: Mapping[Value, tf.Tensor]
     value_of: Callable[[tf.Tensor], Value | None]
@@ -55,9 +68,9 @@ class KerasGraph(FlatGraph):
             if not call.is_part and id(call.layer) not in parents and call.name not in self.code
         ]
 
-    def readers(self) -> dict[Value, list[Any]]:
+    def readers(self) -> dict[Value, list[Layer | None]]:
         """Returns the layers that read each value. None stands for Python code, or the caller."""
-        readers: dict[Value, list[Any]] = collections.defaultdict(list)
+        readers: dict[Value, list[Layer | None]] = collections.defaultdict(list)
         leaves = self.leaves()
         for call in leaves:
             # A layer that passes its input on in inference, as dropout does, is not a reader.
@@ -119,7 +132,7 @@ def check_model(model: Model) -> None:
 def _trace(
     model: Model, specs: Nest, run: Callable[[Recording, Nest], Nest], names: Mapping[int, str]
 ) -> KerasGraph:
-    with tf.init_scope():
+    with tf.init_scope(), plain_kernels.without_cudnn(model):
         try:
             try:
                 recording = Recording(run, specs, False, names)
@@ -157,8 +170,8 @@ def _assemble(model: Model, specs: Nest, recording: Recording) -> KerasGraph:
 
     paths = {flattener.weights.get(key): path for key, path in layer_names(model).items()}
     held = {id(libraries.unwrapped(weight)): weight for weight in libraries.weights_of(model)}
-    strangers = [weight for key, weight in flattener.weights.items() if key not in held]
-    code = facts.code | _name_kernels(flattener.nodes, facts.code, paths)
+    foreign = [weight for key, weight in flattener.weights.items() if key not in held]
+    owners = _name_kernels(flattener.nodes, facts.code, paths)
     shape = keras.tree.flatten(specs)[0].shape
     return KerasGraph(
         name=model.name,
@@ -169,9 +182,9 @@ def _assemble(model: Model, specs: Nest, recording: Recording) -> KerasGraph:
             Pin("part of the model's output", outputs),
             *pins_for_shapes(calls),
             *facts.pins,
-            Pin("tied to a variable that is no weight of the model", weights=strangers),
+            Pin("tied to a variable that is no weight of the model", weights=foreign),
         ],
-        batch_size=shape[0] if shape else 1,
+        batch_size=(shape[0] if shape else None) or 1,
         alike=[
             same for each in uses.values() if len(each) > 1 for same in zip(*each, strict=False)
         ],
@@ -181,11 +194,15 @@ def _assemble(model: Model, specs: Nest, recording: Recording) -> KerasGraph:
         parameters=_parameters(model, flattener.weights),
         ends=(inputs, outputs),
         effects=flattener.effects(recording.graph),
+        is_rebuildable=not libraries.is_revived(model),
+        companions=facts.companions,
         model=model,
         input_specs=specs,
+        output_keys=recording.output_keys,
         calls=calls,
         nested=nested,
-        code=frozenset(code),
+        code=frozenset((*facts.code, *owners)),
+        owners=owners,
         weight_paths={weight: path for weight, path in paths.items() if weight is not None},
         tensors=flattener.tensors,
         value_of=flattener.known,
@@ -226,14 +243,23 @@ def _in_own_order(model: Model, given: Nest) -> Nest:
     return [given[name] for name in names] if set(names) <= set(given) else given
 
 
-def _name_kernels(nodes: Sequence[Node], code: set[str], paths: Mapping[Any, str]) -> set[str]:
-    """Where one layer's code multiplies by several kernels, names each product by its kernel."""
+def _name_kernels(
+    nodes: Sequence[Node], code: set[str], paths: Mapping[Any, str]
+) -> dict[str, str]:
+    """Where one layer's code multiplies by several kernels, names each product by its kernel.
+
+    Returns:
+        For each new name, that layer's.
+    """
     found: dict[str, dict[Weight, list[Node]]] = collections.defaultdict(dict)
     for node in nodes:
         if node.layer in code and node.type in PRODUCT_OPS and node.is_activation:
-            for weight in filter(None, map(weight_behind, node.inputs)):
-                found[node.layer].setdefault(weight, []).append(node)
-    names: set[str] = set()
+            for value in node.inputs:
+                # Keras rearranges a kernel of three axes, to run an einsum as a matrix product.
+                weight = weight_source(value)
+                if weight and (weight_behind(value) or paths.get(weight, node.layer) == node.layer):
+                    found[node.layer].setdefault(weight, []).append(node)
+    names: dict[str, str] = {}
     for layer, kernels in found.items():
         for index, (weight, products) in enumerate(kernels.items()):
             # A sublayer that ran inside a tf.function was not seen to be called.
@@ -242,7 +268,7 @@ def _name_kernels(nodes: Sequence[Node], code: set[str], paths: Mapping[Any, str
                 name = f"{layer}/kernel_{index}"
             elif weight.layer != layer or len(kernels) == 1:
                 continue
-            names.add(name)
+            names[name] = layer
             for node in products:
                 node.layer = name
     return names

@@ -1,7 +1,7 @@
 """Adds to a flat graph what its ops do not show, and only its layers know."""
 
 import collections
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -16,7 +16,7 @@ from morphtools.keras_compat import (
     libraries,
     operations,
 )
-from morphtools.keras_compat.protocols import Layer
+from morphtools.keras_compat.protocols import Layer, Variable
 
 # Ops whose sizes Python code mostly takes from its inputs. A second trace shows whether it does.
 _SIZED_BY_CODE = ("BroadcastTo", "Const", "Reshape", "Slice", "Tile")
@@ -36,8 +36,8 @@ class LayerFacts:
         self,
         calls: Sequence[Call],
         nodes: Sequence[Node],
-        weights: Mapping[int, Weight],
-        model: Any,
+        weights: dict[int, Weight],
+        model: Layer,
     ) -> None:
         # A whole model that was loaded without its class is never cut, so its ops alone count.
         self._revived = model if libraries.is_model(model) and libraries.is_revived(model) else None
@@ -45,6 +45,7 @@ class LayerFacts:
         self.named_axes: dict[str, tuple[Weight, int]] = {}
         self.balanced: list[list[tuple[Weight, int]]] = []
         self.held_layers: dict[str, str] = {}
+        self.companions: dict[Weight, tuple[Value | Weight, int]] = {}
         self.code: set[str] = set()
         self.sized_calls: dict[int, list[list[Value]]] = collections.defaultdict(list)
         self._weights = weights
@@ -76,7 +77,17 @@ class LayerFacts:
                 for axis in np.ravel(layer.axis)
                 if value.shape
             ]
-            self.pins.append(Pin(f"{held}, which normalizes across them", (), weights, axes))
+            reason = f"{held}, which normalizes across them"
+            self.pins.append(Pin(reason, (), weights, axes, is_inexact=True))
+        elif layer_kinds.is_a(layer, "SpectralNormalization"):
+            for place in self._known([(layer.kernel, len(layer.kernel.shape) - 1)]):
+                self._add_companions(call, [libraries.attribute(layer, "vector_u")], place)
+        elif layer_kinds.is_a(layer, *layer_kinds.BATCH_NORMS):
+            # One that is called in training mode reads neither of its statistics.
+            for value in (each for each in call.outputs if each.shape):
+                if (axis := layer_kinds.channel_axis(layer, len(value.shape or ()))) is not None:
+                    statistics = [layer.moving_mean, layer.moving_variance]
+                    self._add_companions(call, statistics, (value, axis))
         elif layer_kinds.is_a(layer, "GroupNormalization"):
             for node in self._nodes[call.name]:
                 node.cuts_whole_groups = True
@@ -88,9 +99,20 @@ class LayerFacts:
             self._add_recurrent(call)
         elif layer_kinds.is_a(layer, "Bidirectional"):
             ends = (_cells(each)[-1:] for each in (layer.forward_layer, layer.backward_layer))
-            self._balance([(cell.recurrent_kernel, 0) for cells in ends for cell in cells])
-        elif keras_hub_layers.takes_cache(layer) and not keras_hub_layers.projection(layer, "key"):
-            self.pins.append(Pin(f"{held}, whose cache has a fixed size", weights=weights))
+            self._balance([_units(cell) for cells in ends for cell in cells])
+        elif keras_hub_layers.takes_cache(layer):
+            reason = f"{held}, whose cache has a fixed size"
+            parts = [keras_hub_layers.projection(layer, role) for role in ("key", "value")]
+            depths = self._known([(each.kernel, 2) for each in parts if each])
+            self.pins.append(Pin(reason, weights=() if parts[0] else weights, axes=depths))
+
+    def _add_companions(
+        self, call: Call, variables: list[Variable], place: tuple[Value | Weight, int]
+    ) -> None:
+        for variable in map(libraries.unwrapped, variables):
+            if id(variable) not in self._weights:
+                self._weights[id(variable)] = Weight(variable, tuple(variable.shape), call.name)
+                self.companions[self._weights[id(variable)]] = place
 
     def _add_code(self, call: Call) -> None:
         self.code.add(call.name)
@@ -112,7 +134,7 @@ class LayerFacts:
     def _add_attention(self, call: Call) -> None:
         layer = call.layer
         query, key, value, output = (
-            getattr(layer, f"_{role}_dense") for role in ("query", "key", "value", "output")
+            layer_kinds.projection(layer, role) for role in ("query", "key", "value", "output")
         )
         self._name_axis(f"{call.name}/heads", output.kernel, 0)
         depths = self._known([(output.kernel, 1), *((e.kernel, 2) for e in (query, key, value))])
@@ -121,7 +143,11 @@ class LayerFacts:
             node.is_adjustable = node.is_adjustable or node.type == "Const"
         if layer_kinds.is_a(layer, "GroupedQueryAttention"):
             # It has no setting for the width of its output.
-            self._balance([(query.kernel, 0), (value.kernel, 0), (output.kernel, 2)])
+            *read, made = (
+                layer_kinds.projection(layer, role, False).kernel
+                for role in ("query", "value", "output")
+            )
+            self._balance([*((each, 0) for each in read), (made, len(made.shape) - 1)])
             self._choose_within_groups(call, query, key)
 
     def _choose_within_groups(self, call: Call, query: Layer, key: Layer) -> None:
@@ -148,21 +174,27 @@ class LayerFacts:
             return  # A cell of the user's own, whose state has a size that its code fixes.
         for node in self._nodes[call.name]:
             node.is_adjustable = node.type != "Reshape"
+            node.state_axis = layer_kinds.state_axis(cells[0])
         for cell in cells:
             name = call.name if len(cells) == 1 else f"{call.name}/{cell.name}"
-            self._name_axis(name, cell.recurrent_kernel, 0)
+            self._name_axis(name, *_units(cell))
 
-    def _name_axis(self, name: str, variable: Any, axis: int) -> None:
+    def _name_axis(self, name: str, variable: Variable, axis: int) -> None:
         self.named_axes.update((name, place) for place in self._known([(variable, axis)]))
 
-    def _balance(self, places: list[tuple[Any, int]]) -> None:
+    def _balance(self, places: list[tuple[Variable, int]]) -> None:
         known = self._known(places)
         if len({weight.shape[axis] for weight, axis in known}) == 1:
             self.balanced.append(known)
 
-    def _known(self, places: list[tuple[Any, int]]) -> list[tuple[Weight, int]]:
+    def _known(self, places: list[tuple[Variable, int]]) -> list[tuple[Weight, int]]:
         found = [(self._weights.get(id(libraries.unwrapped(v))), axis) for v, axis in places]
         return [(weight, axis) for weight, axis in found if weight is not None]
+
+
+def _units(cell: Layer) -> tuple[Variable, int]:
+    """Returns the axis of a cell's weight that has each of its units once."""
+    return cell.recurrent_kernel, len(cell.recurrent_kernel.shape) - 2
 
 
 def _cells(layer: Layer) -> list[Layer]:

@@ -16,7 +16,13 @@ from morphtools.keras_compat import layer_kinds, libraries, replay
 from morphtools.keras_compat.protocols import Layer, Model, Nest
 
 # Their sublayers have no names of their own.
-_CLOSED = (*layer_kinds.ATTENTION, *layer_kinds.RECURRENT, "StackedRNNCells", "TimeDistributed")
+_CLOSED = (
+    *layer_kinds.ATTENTION,
+    *layer_kinds.RECURRENT,
+    "StackedRNNCells",
+    "TimeDistributed",
+    "SpectralNormalization",
+)
 
 
 @dataclasses.dataclass(eq=False)
@@ -72,7 +78,9 @@ class Recording:
             self.graph = tf.compat.v1.get_default_graph()
             if autograph:
                 self._convert = tf_internals.autograph_converter()
-            self.inputs, self.outputs = tensors(inputs), tensors(run(self, inputs))
+            outputs = run(self, inputs)
+            self.inputs, self.outputs = tensors(inputs), tensors(outputs)
+            self.output_keys = sorted(outputs) if isinstance(outputs, Mapping) else []
 
         if autograph:
             tf.function(forward).get_concrete_function(specs)

@@ -8,15 +8,7 @@ import tensorflow as tf
 
 from morphtools.frontend import weight_roles
 from morphtools.graph import open_sizes
-from morphtools.graph.flat import (
-    KERNEL_OPS,
-    FlatGraph,
-    Node,
-    Pin,
-    Shape,
-    Value,
-    weight_behind,
-)
+from morphtools.graph.flat import KERNEL_OPS, FlatGraph, Node, Pin, Shape, Value, weight_behind
 from morphtools.graph.flattener import Flattener
 
 # The name scopes that TensorFlow's own functions open inside a layer's.
@@ -39,7 +31,6 @@ def from_tensors(
     *,
     name: str = "graph",
     keep_outputs: bool = True,
-    layer_names: Mapping[int, str] | None = None,
     shapes: Sequence[Shape] = (),
 ) -> TensorGraph:
     """Returns the flat graph of what lies between some tensors.
@@ -49,14 +40,13 @@ def from_tensors(
         inputs: Tensors at which to stop. The model's own sources need not be listed.
         name: What messages call the model.
         keep_outputs: Whether the channels of `outputs` must stay.
-        layer_names: Names for layers, by the id of their kernel. Others go by their name scope.
         shapes: For `inputs`, where they are to be more exact than the tensors' own.
     """
     flattener = Flattener(inputs, _scope, shapes)
     ends = flattener.values(outputs)
     nodes = flattener.nodes
     weight_roles.find_gammas(nodes)
-    _name_layers(nodes, layer_names or {})
+    _name_layers(nodes)
     sources = [value for node in nodes if node.type == "Input" for value in node.outputs]
     pins = [Pin("tied to the model's input", sources)]
     if keep_outputs:
@@ -87,18 +77,15 @@ def _scope(op: tf.Operation, caller: str | None) -> str:
     return caller
 
 
-def _name_layers(nodes: Sequence[Node], given: Mapping[int, str]) -> None:
-    """Gives each kernel's ops a layer name of their own."""
+def _name_layers(nodes: Sequence[Node]) -> None:
+    """Gives each kernel's ops a layer name of their own, after their name scope."""
     names: dict[object, str] = {}
     taken: dict[str, int] = {}
     for node in nodes:
         if node.type not in KERNEL_OPS:
             continue
-        kernel = weight_behind(node.inputs[1])
-        key = node if kernel is None else kernel
-        if kernel is not None and id(kernel.variable) in given:
-            names[key] = given[id(kernel.variable)]
-        elif key not in names:
+        key = weight_behind(node.inputs[1]) or node
+        if key not in names:
             is_own = "/" in node.op.name or node.layer.endswith("PartitionedCall")
             scope = _scope(node.op, None) if is_own else node.layer
             count = taken.get(scope, 0)

@@ -1,13 +1,13 @@
 """Tells the weights of a flat graph what they are for."""
 
 from collections.abc import Iterable, Mapping
-from typing import Any
 
 from morphtools.graph.flat import FUSED_NORM_OPS, Node, Weight, weight_behind
 from morphtools.keras_compat import larq, layer_kinds, libraries
+from morphtools.keras_compat.protocols import Layer
 
 
-def label(called: Any, known: Mapping[int, Weight]) -> list[Weight]:
+def label(called: Layer, known: Mapping[int, Weight]) -> list[Weight]:
     """Gives roles and bit widths to the layer's weights that the graph reads, and returns them."""
     weights = []
     for layer in libraries.sublayers(called) if libraries.is_layer(called) else ():

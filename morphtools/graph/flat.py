@@ -25,6 +25,8 @@ PRODUCT_OPS = frozenset((*KERNEL_OPS, *CONTRACTION_OPS))
 # Ops that read the shape of their input, and none of its values.
 SHAPE_READERS = ("OnesLike", "Rank", "Shape", "Size", "ZerosLike")
 FUSED_NORM_OPS = ("FusedBatchNorm", "FusedBatchNormV2", "FusedBatchNormV3")
+# The name of the IdentityN op that a gate leaves. Its inputs: final mask, logits, drawn mask.
+GATE_MARKER = "LogisticSigmoidGating"
 
 
 @dataclasses.dataclass(eq=False, slots=True)
@@ -81,6 +83,10 @@ class Node:
     # For the reshape that ends a repeat along an axis, that axis, if the repeats follow a cut.
     repeated_axis: int | None = None
     loop: Loop | None = None
+    # For the loop of a recurrent layer, the axis of its states that has the channels.
+    state_axis: int = -1
+    # The nodes of each branch of a cond or case that is not inlined. They are only counted.
+    branches: Sequence[Sequence[Node]] = ()
     # The weight that an embedding lookup reads rows of.
     table: Weight | None = None
 
@@ -88,6 +94,10 @@ class Node:
         """Returns one of the op's attributes, with bytes decoded."""
         value = self.op.get_attr(name)
         return value.decode() if isinstance(value, bytes) else value
+
+    def attrs(self) -> dict[str, Any]:
+        """Returns the attributes with which to make the op again."""
+        return {k: v for k, v in self.op.node_def.attr.items() if not k.startswith("_")}
 
     def is_gate(self) -> bool:
         """Returns whether this is a gate's mask, cast and shaped to fit the activations."""
@@ -99,23 +109,31 @@ class Node:
 
 @dataclasses.dataclass(frozen=True)
 class Loop:
-    """The body of a loop, and how often it runs, if that is known without running it."""
+    """The body of a loop, and how often it runs and can run, where the graph settles those."""
 
     nodes: Sequence[Node]
     states: Sequence[Value]
     outputs: Sequence[Value]
     trips: int | None
+    max_trips: int | None
 
 
 @dataclasses.dataclass(frozen=True)
 class Pin:
-    """Tensors, weights, single axes of either, and positions along an axis that must stay."""
+    """Tensors, weights, single axes of either, and positions along an axis that must stay.
+
+    Attributes:
+        is_inexact: Whether they may go after all, where a refit makes up for it.
+        is_requested: Whether the user wants them to stay, and the model does not need them to.
+    """
 
     reason: str
     values: Sequence[Value] = ()
     weights: Sequence[Weight] = ()
     axes: Sequence[tuple[Value | Weight, int]] = ()
     positions: Sequence[tuple[Weight, int, np.ndarray]] = ()
+    is_inexact: bool = False
+    is_requested: bool = False
 
 
 @dataclasses.dataclass(frozen=True)
@@ -135,6 +153,9 @@ class FlatGraph:
             parameters the model has, which the graph does not read.
         ends: The model's inputs, and its outputs.
         effects: Ops that run for their side effects alone, each with its layer.
+        is_rebuildable: Whether surgery can cut the model, and a second trace prove the cut.
+        companions: The weights that no output needs, such as statistics for training.
+            Each with the axis of a weight or a tensor that has the channels of its last axis.
     """
 
     name: str
@@ -142,19 +163,20 @@ class FlatGraph:
     weights: Sequence[Weight]
     pins: Sequence[Pin]
     batch_size: int
-    ties: Sequence[Sequence[Value]] = dataclasses.field(default=(), kw_only=True)
-    outside: frozenset[Node] = dataclasses.field(default=frozenset(), kw_only=True)
-    alike: Sequence[Sequence[Value]] = dataclasses.field(default=(), kw_only=True)
-    named_axes: Mapping[str, tuple[Weight, int]] = dataclasses.field(
-        default_factory=dict, kw_only=True
+    _: dataclasses.KW_ONLY
+    ties: Sequence[Sequence[Value]] = ()
+    outside: frozenset[Node] = frozenset()
+    alike: Sequence[Sequence[Value]] = ()
+    named_axes: Mapping[str, tuple[Weight, int]] = dataclasses.field(default_factory=dict)
+    balanced: Sequence[Sequence[tuple[Weight, int]]] = ()
+    held_layers: Mapping[str, str] = dataclasses.field(default_factory=dict)
+    parameters: tuple[Sequence[Weight], int] | None = None
+    ends: tuple[Sequence[Value], Sequence[Value]] = ((), ())
+    effects: Sequence[tuple[tf.Operation, str]] = ()
+    is_rebuildable: bool = False
+    companions: Mapping[Weight, tuple[Value | Weight, int]] = dataclasses.field(
+        default_factory=dict
     )
-    balanced: Sequence[Sequence[tuple[Weight, int]]] = dataclasses.field(default=(), kw_only=True)
-    held_layers: Mapping[str, str] = dataclasses.field(default_factory=dict, kw_only=True)
-    parameters: tuple[Sequence[Weight], int] | None = dataclasses.field(default=None, kw_only=True)
-    ends: tuple[Sequence[Value], Sequence[Value]] = dataclasses.field(
-        default=((), ()), kw_only=True
-    )
-    effects: Sequence[tuple[tf.Operation, str]] = dataclasses.field(default=(), kw_only=True)
 
 
 def weight_behind(value: Value) -> Weight | None:
@@ -190,3 +212,11 @@ def all_nodes(nodes: Sequence[Node]) -> Iterator[Node]:
         yield node
         if node.loop is not None:
             yield from all_nodes(node.loop.nodes)
+
+
+def weights_inside(node: Node) -> Iterator[Weight]:
+    """Yields the weights that a loop or a cond reads. Each branch has its own for a variable."""
+    for body in [node.loop.nodes] if node.loop else node.branches:
+        for inner in body:
+            yield from filter(None, (inner.weight, inner.table))
+            yield from weights_inside(inner)

@@ -1,15 +1,18 @@
 """Walks back from TensorFlow tensors, and collects the nodes of a flat graph."""
 
 import itertools
+import re
 from collections.abc import Callable, Sequence
 
 import tensorflow as tf
 
 from morphtools import tpu_util
 from morphtools._util import tf_internals, variable_handles
-from morphtools.graph import gate_marker, loops, size_guard, static_shapes
+from morphtools.errors import MorphtoolsError
+from morphtools.graph import loops, size_guard, static_shapes
 from morphtools.graph.flat import (
     FUSED_NORM_OPS,
+    GATE_MARKER,
     PRODUCT_OPS,
     SHAPE_READERS,
     Loop,
@@ -24,9 +27,11 @@ from morphtools.graph.flat import (
 # Each output of these is the first input, so they need no node.
 _ALIASES = frozenset({"Enter", "Identity", "RefEnter", "RefSwitch", "Switch"})
 _CONDS = frozenset({"If", "StatelessIf"})
+_BRANCHING = _CONDS | {"Case", "StatelessCase"}
 _LOOPS = frozenset({"StatelessWhile", "While"})
 # Stateful ops that have no effect of their own.
-_QUIET = frozenset({"ReadVariableOp", "VarHandleOp", *tf_internals.CALL_OPS})
+_NO_EFFECT = frozenset({"ReadVariableOp", "VarHandleOp", *tf_internals.CALL_OPS})
+_GATE_NAME = re.compile(rf"(^|/){GATE_MARKER}(_\d+)?$")
 _FEEDS = frozenset(
     {"InfeedDequeue", "InfeedDequeueTuple", "IteratorGetNext", "Placeholder"}
     | {"PlaceholderWithDefault", "TPUReplicatedInput"}
@@ -71,7 +76,7 @@ class Flattener:
         self._back_edges: list[tf.Tensor] = []
         self._has_left_a_loop = False
         self._shapes = static_shapes.Shapes()
-        self._sizing = size_guard.Sizing()
+        self._op_counter = size_guard.OpCounter()
         self._graphs: list[tuple[tf.Graph, str]] = []
         for tensor, shape in itertools.zip_longest(inputs, shapes):
             node = Node(tensor.op, "Input", layer_of(tensor.op, None), is_activation=True)
@@ -87,7 +92,7 @@ class Flattener:
             (op, self._layer_of(op, caller))
             for graph, caller in graphs
             for op in graph.get_operations()
-            if id(op) not in seen and op.type not in _QUIET and tf_internals.is_stateful(op)
+            if id(op) not in seen and op.type not in _NO_EFFECT and tf_internals.is_stateful(op)
         ]
 
     def values(self, tensors: Sequence[tf.Tensor]) -> list[Value]:
@@ -114,7 +119,7 @@ class Flattener:
             op = tensor.op
             if not kind:
                 if caller is None:
-                    self._sizing.add(op)
+                    self._op_counter.add(op)
                 kind, needs = self._classify(op, inlined=caller is not None)
                 if needs:
                     stack.append((tensor, kind, needs))
@@ -146,7 +151,7 @@ class Flattener:
                 return "Alias", [outer]
         if kind in _FEEDS and op.outputs[0].dtype != tf.resource:
             return "Input", ()
-        if kind == "IdentityN" and gate_marker.is_marker(op):
+        if kind == "IdentityN" and len(op.inputs) == 3 and _GATE_NAME.search(op.name):
             # How the mask is drawn has no bearing on its channels, which are the logits'.
             return "Gate", op.inputs[1:2]
         if kind == "Merge" and op.inputs[-1].op.type == "NextIteration":
@@ -182,6 +187,8 @@ class Flattener:
             node.table = self._weight_of(variable_handles.variable_of(handle, handle.graph), layer)
         if kind in _LOOPS:
             node.loop = self._enter_loop(node)
+        if kind in _BRANCHING and hides_products(op):
+            node.branches = self._enter_branches(node)
         if kind == "Gate" and (logits := weight_behind(inputs[0])):
             logits.role = "gate"
         return self._finish(node, op.outputs)
@@ -201,7 +208,22 @@ class Flattener:
 
         updates, goes_on = outputs_of(bodies[0]), outputs_of(condition)[0]
         nodes, self.nodes = self.nodes, outer_nodes
-        return Loop(nodes, states, updates, loops.count_trips(goes_on, states, updates))
+        limits = loops.trip_limits(goes_on, states, updates)
+        most = min((each for each in limits if each is not None), default=None)
+        return Loop(nodes, states, updates, None if None in limits else most, most)
+
+    def _enter_branches(self, cond: Node) -> list[list[Node]]:
+        """Flattens each branch by itself, so that its weights stay out of the analysis."""
+        branches = []
+        for body in tf_internals.function_bodies(cond.op):
+            inner = Flattener((), self._layer_of)
+            arguments = dict(zip(map(id, body.inputs), cond.inputs[1:], strict=False))
+            try:
+                inner._visit(body.outputs, arguments, cond.layer)
+            except MorphtoolsError:  # A branch for other shapes, which leaves the cond uncounted.
+                return []
+            branches.append(inner.nodes)
+        return branches
 
     def _join_branches(
         self, tensor: tf.Tensor, inputs: tuple[Value, ...], layer: str, known: Known

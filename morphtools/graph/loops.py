@@ -1,5 +1,6 @@
 """Works out how often a loop runs."""
 
+import math
 from collections.abc import Sequence
 
 import tensorflow as tf
@@ -26,12 +27,16 @@ def states(loop: Node, body: tf.Graph) -> list[Value]:
     return values
 
 
-def count_trips(goes_on: Value, states: Sequence[Value], updates: Sequence[Value]) -> int | None:
-    """Returns the trips of a loop whose condition holds counters below limits, or else None."""
-    node = goes_on.node
-    if node.type == "LogicalAnd":
-        first, second = (count_trips(each, states, updates) for each in node.inputs)
-        return None if first is None or second is None else min(first, second)
+def trip_limits(
+    goes_on: Value, states: Sequence[Value], updates: Sequence[Value]
+) -> list[int | None]:
+    """Returns the trips that each term of a loop's condition allows, or None for no counter."""
+    if goes_on.node.type != "LogicalAnd":
+        return [_count_trips(goes_on.node, states, updates)]
+    return [limit for term in goes_on.node.inputs for limit in trip_limits(term, states, updates)]
+
+
+def _count_trips(node: Node, states: Sequence[Value], updates: Sequence[Value]) -> int | None:
     if node.type != "Less" or node.inputs[0].node.type != "LoopState":
         return None
     counter, limit = node.inputs
@@ -43,4 +48,6 @@ def count_trips(goes_on: Value, states: Sequence[Value], updates: Sequence[Value
     )
     if start is None or step is None or stop is None or step <= 0:
         return None
-    return len(range(int(start), int(stop), int(step)))
+    if start % 1 or step % 1:  # How a sum of fractions rounds decides the last trip.
+        return None
+    return len(range(int(start), math.ceil(stop), int(step))) if math.isfinite(stop) else None

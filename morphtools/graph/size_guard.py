@@ -6,7 +6,7 @@ from morphtools._util import size_limits, tf_internals
 from morphtools.errors import MorphtoolsError
 
 
-class Sizing:
+class OpCounter:
     """Counts ops as they are met, and refuses a graph that passes a limit."""
 
     def __init__(self) -> None:

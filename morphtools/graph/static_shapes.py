@@ -5,7 +5,6 @@ known shape, so that TensorFlow's own shape functions settle it.
 """
 
 from collections.abc import Sequence
-from typing import Any
 
 import tensorflow as tf
 
@@ -35,7 +34,7 @@ class Shapes:
 
     def __init__(self) -> None:
         self._graph: tf.Graph | None = None
-        self._stand_ins: dict[Any, tf.Tensor] = {}
+        self._stand_ins: dict[tuple[object, ...], tf.Tensor] = {}
 
     def complete(self, node: Node) -> None:
         """Replaces open sizes in the shapes of a node's outputs, where its inputs settle them."""
@@ -69,7 +68,7 @@ class Shapes:
     def _remake(self, node: Node) -> Sequence[Shape | None]:
         if any(value.tensor.dtype in (tf.resource, tf.variant) for value in node.inputs):
             return [_of_gather(node)] if node.type == "ResourceGather" else []
-        attributes = {k: v for k, v in node.op.node_def.attr.items() if not k.startswith("_")}
+        attributes = node.attrs()
         if any(value.HasField("func") for value in attributes.values()):
             return []
         self._graph = self._graph or tf.Graph()

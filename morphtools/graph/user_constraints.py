@@ -41,7 +41,7 @@ def mark(
         for node in nodes_of("keep", name)
         if node.type in PRODUCT_OPS
     ]
-    pins = [*graph.pins, Pin("kept whole by request", kept)]
+    pins = [*graph.pins, Pin("kept whole by request", kept, is_requested=True)]
     outside: frozenset[Node] = frozenset()
     if input_boundary or output_boundary:
         starts = ends("input_boundary", input_boundary)
@@ -53,7 +53,7 @@ def mark(
             if node in outside and node.is_activation
             for v in node.outputs
         ]
-        pins.append(Pin("at or beyond the boundary", stops + beyond))
+        pins.append(Pin("at or beyond the boundary", stops + beyond, is_requested=True))
     ties = [ends("tie", names) for names in tie]
     return dataclasses.replace(graph, pins=pins, ties=ties, outside=outside)
 

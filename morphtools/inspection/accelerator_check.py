@@ -58,9 +58,9 @@ def report(graph: FlatGraph, target: Target) -> Report:
             problems.append(Problem(ERROR, step.layer, f"It works on {layout} data.", remedy))
         if not target.branches and (readers[step] > 1 or len(step.sources) > 1):
             cause = "Branches join here" if len(step.sources) > 1 else "The model forks after it"
-            remedy = "Make the model one chain of layers."
+            cause += ", and the target has no branches."
             problems.append(
-                Problem(ERROR, step.layer, f"{cause}, and the target has no branches.", remedy)
+                Problem(ERROR, step.layer, cause, "Make the model one chain of layers.")
             )
 
     images = _image_inputs(graph, steps, target)
@@ -133,6 +133,5 @@ def _match(chain: Sequence[Step], patterns: dict[str, Pattern]) -> Block:
         patterns,
         key=lambda n: (distances[n] > 0, not patterns[n].starts_with(kinds[0]), distances[n]),
     )
-    return Block(
-        tuple(dict.fromkeys(step.layer for step in chain)), kinds, name, not distances[name]
-    )
+    layers = tuple(dict.fromkeys(step.layer for step in chain))
+    return Block(layers, kinds, name, matched=not distances[name])

@@ -10,9 +10,13 @@ _RANKED = [
     f"{k}conv" for k in ("", "depthwise_", "dilated_", "grouped_", "separable_", "transposed_")
 ]
 LAYERS = ("dense", "attention", "recurrent", *(f"{k}{n}d" for k in _RANKED for n in (1, 2, 3)))
-MERGES = ("add", "concat", "matmul", "maximum", "minimum", "multiply", "subtract")
 
+_SAME_NAME = (
+    *("Elu", "Maximum", "Minimum", "Relu", "Relu6", "Selu", "Sigmoid", "Softmax", "Softplus"),
+    *("Softsign", "Tanh", "Transpose"),
+)
 _BY_OP = {
+    **{op: op.lower() for op in _SAME_NAME},
     **dict.fromkeys(FUSED_NORM_OPS, "batch_norm"),
     **dict.fromkeys(("Add", "AddN", "AddV2", "BiasAdd"), "add"),
     **dict.fromkeys(("AvgPool", "AvgPool3D"), "avg_pool"),
@@ -21,15 +25,10 @@ _BY_OP = {
     **dict.fromkeys(("ResizeBilinear", "ResizeNearestNeighbor", "Tile"), "resize"),
     **dict.fromkeys(("Split", "SplitV"), "split"),
     **dict.fromkeys(("GatherV2", "ResourceGather"), "gather"),
-    **{
-        op: op.lower()
-        for op in ["Elu", "Maximum", "Minimum", "Relu", "Relu6", "Selu", "Sigmoid", "Softmax"]
-    },
-    **{op: op.lower() for op in ["Softplus", "Softsign", "Tanh", "Transpose"]},
     **{"ConcatV2": "concat", "LeakyRelu": "leaky_relu", "Max": "global_max_pool"},
     **{"Mean": "global_avg_pool", "Mul": "multiply", "StridedSlice": "slice", "Sub": "subtract"},
 }
-# What a layer is, whose ops fork and join among themselves, by the ops that give it away.
+# Steps whose ops fork and join among themselves, each with the ops that identify it.
 _COMPOUNDS = (
     ({"Softmax", "product"}, "attention"),
     ({"Rsqrt"}, "layer_norm"),
@@ -41,17 +40,9 @@ _COMPOUNDS = (
     ({"Relu6"}, "hard_swish"),
     ({"Neg", "Relu"}, "prelu"),
 )
-_OTHERS = (
-    "clip",
-    "dropout",
-    "flatten",
-    "hard_sigmoid",
-    "other",
-    "rescaling",
-    "reshape",
-    "unit_reshape",
-)
-KINDS = frozenset((*LAYERS, *MERGES, *_BY_OP.values(), *(k for _, k in _COMPOUNDS), *_OTHERS))
+_OTHERS = ("clip", "dropout", "hard_sigmoid", "matmul", "other", "rescaling")
+_SHAPES = ("flatten", "reshape", "unit_reshape")
+KINDS = {*LAYERS, *_BY_OP.values(), *(k for _, k in _COMPOUNDS), *_OTHERS, *_SHAPES}
 
 _RESHAPES = ("ExpandDims", "Reshape", "Squeeze")
 # Ops that a layer puts around its main one.
@@ -76,8 +67,7 @@ def find(graph: FlatGraph) -> tuple[list[Step], list[Step]]:
     for nodes in _layers(graph):
         types = {"product" if node.type in PRODUCT_OPS else node.type for node in nodes}
         has_main = not types <= {*_PLUMBING, "Cast"}
-        parts = _split(nodes, types)
-        for part, whole_kind in parts:
+        for part, whole_kind in _split(nodes, types):
             node = part[0]
             outer = (v.node for each in part for v in each.inputs if v.node not in part)
             sources = list({id(owner[n]): owner[n] for n in outer if n in owner}.values())
@@ -104,14 +94,9 @@ def _layers(graph: FlatGraph) -> list[list[Node]]:
         outer = node.layer.rpartition("/")[0]
         return outer if outer in attention else node.layer
 
-    for node in graph.nodes:
-        if not node.is_activation:
-            continue
-        if (
-            runs
-            and node.type != "Input" != runs[-1][-1].type
-            and layer(runs[-1][-1]) == layer(node)
-        ):
+    for node in (each for each in graph.nodes if each.is_activation):
+        last = runs[-1][-1] if runs else None
+        if last and "Input" not in (node.type, last.type) and layer(last) == layer(node):
             runs[-1].append(node)
         else:
             runs.append([node])
@@ -124,14 +109,10 @@ def _split(nodes: Sequence[Node], types: set[str]) -> list[tuple[Sequence[Node],
         return [(nodes, "recurrent")]
     if "Softmax" in types and sum(node.type in PRODUCT_OPS for node in nodes) > 2:
         return [(nodes, "attention")]
-    if (
-        "product" not in types
-        and types & {"Rsqrt", *FUSED_NORM_OPS}
-        and types & {"Rsqrt", "Reshape"}
-    ):
-        is_fused = "Rsqrt" not in types
-        if not is_fused or any(n.attr("is_training") for n in nodes if n.type in FUSED_NORM_OPS):
-            return [(nodes, "layer_norm")]
+    # A layer norm is spelled out, or is a fused batch norm of reshaped inputs in training mode.
+    is_training = any(node.attr("is_training") for node in nodes if node.type in FUSED_NORM_OPS)
+    if "product" not in types and ("Rsqrt" in types or (is_training and "Reshape" in types)):
+        return [(nodes, "layer_norm")]
     # An activation function comes last, after any product and its bias.
     ends = [i for i, node in enumerate(nodes) if node.type in (*PRODUCT_OPS, "BiasAdd")]
     start = ends[-1] + 1 if ends else 0
@@ -182,21 +163,17 @@ def _merged(before: Step, kind: str | None, node: Node) -> str | None:
     is_same_layer = before.layer == node.layer
     if kind is None:
         return before.kind
-    if kind == "rescaling" and node.type in ("AddV2", "BiasAdd", "Add"):
-        is_shift = before.kind in (*LAYERS, "batch_norm") and (
-            is_same_layer or node.type == "BiasAdd"
-        )
-        if is_shift:
-            return before.kind
+    is_bias = node.type == "BiasAdd" or (is_same_layer and node.type in ("Add", "AddV2"))
+    if kind == "rescaling" and is_bias and before.kind in (*LAYERS, "batch_norm"):
+        return before.kind
     if not is_same_layer:
         return None
     if before.kind.startswith("depthwise") and kind.startswith("conv"):
         return before.kind.replace("depthwise", "separable")
     if (before.kind, kind) == ("rescaling", "dropout"):
         return kind
-    return (
-        kind if kind == before.kind and kind in ("clip", "other", "rescaling", "resize") else None
-    )
+    repeats = kind == before.kind and kind in ("clip", "other", "rescaling", "resize")
+    return kind if repeats else None
 
 
 def _product_kind(node: Node) -> str:
@@ -223,6 +200,5 @@ def _is_channels_first(node: Node) -> bool:
     while source.type in ("ExpandDims", "SpaceToBatchND"):
         source = source.inputs[0].node
     is_moved = source.type == "Transpose" and source.layer == node.layer
-    return is_moved or (
-        "data_format" in node.op.node_def.attr and node.attr("data_format").startswith("NC")
-    )
+    has_format = "data_format" in node.op.node_def.attr
+    return is_moved or (has_format and node.attr("data_format").startswith("NC"))

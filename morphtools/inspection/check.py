@@ -46,9 +46,8 @@ def check(
         check_count("batch_size", batch_size)
     name = os.fspath(target)
     if name.lower() == "prunable":
-        return prunable_check.report(
-            model, dispatch.flatten(model, input_shape), score, cost, parsed
-        )
+        graph = dispatch.flatten(model, input_shape)
+        return prunable_check.report(model, graph, score, cost, parsed)
     if name.lower() == "tpu":
         return _for_tpu(model, input_shape, batch_size, training, chip)
     path = pathlib.Path(name).expanduser()
@@ -74,9 +73,8 @@ def _for_tpu(
             batch_size = batch_size or _SMALLEST_BATCH
             train = training and bool(graph.weights)
             compiled = compile_model(model, chip, batch_size, train=train, input_shape=input_shape)
-            note = (
-                f"The TPU compiler was run at batch {batch_size}. {compiled if compiled.ok else ''}"
-            )
+            outcome = compiled if compiled.ok else ""
+            note = f"The TPU compiler was run at batch {batch_size}. {outcome}"
             if not compiled.ok:
                 remedy = "Lower the batch size." if compiled.compiles else "Replace what it names."
                 problems.append(Problem(ERROR, "", str(compiled).partition("\n")[0], remedy))

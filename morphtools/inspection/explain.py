@@ -11,7 +11,7 @@ from scipy.sparse import csgraph
 from morphtools.channels.channel_map import Axis
 from morphtools.channels.tracker import Tie
 from morphtools.costs.products import makers
-from morphtools.errors import abridge, look_up
+from morphtools.errors import abridge, look_up, printable
 from morphtools.frontend import dispatch
 from morphtools.graph.flat import Node
 from morphtools.options import parse_options
@@ -45,7 +45,7 @@ class Explanation:
     text: str
 
     def __str__(self) -> str:
-        return self.text
+        return printable(self.text)
 
 
 def explain(
@@ -123,9 +123,8 @@ class _Explainer:
                 if each != name and isinstance(width, Axis) and width.groups & groups
             ]
             together = f", together with {abridge(partners, 8)}" if partners else ""
-            return Explanation(
-                False, (), share, f"{name!r} can shrink{together}. {_at_stake(share)}"
-            )
+            text = f"{name!r} can shrink{together}. {_at_stake(share)}"
+            return Explanation(False, (), share, text)
 
         lines, nodes = [], []
         for reason, held in by_reason.items():
@@ -134,7 +133,7 @@ class _Explainer:
             freezes = [
                 each
                 for each in tracker.freezes
-                if each.reason == reason and kin[self._group_of[each.ids]].any()
+                if reason.startswith(each.reason) and kin[self._group_of[each.ids]].any()
             ]
             path: list[Node | None] = []
             if freezes:

@@ -14,6 +14,11 @@ class _Item(NamedTuple):
     is_optional: bool
     repeats: bool
 
+    @classmethod
+    def parse(cls, word: str) -> "_Item":
+        kinds = frozenset(map(known_kind, word.rstrip("?*").split("|")))
+        return cls(kinds, word[-1] in "?*", word[-1] == "*")
+
 
 @dataclasses.dataclass(frozen=True)
 class Pattern:
@@ -29,13 +34,7 @@ class Pattern:
         if not all(isinstance(part, str) for part in parts) or not " ".join(parts).strip(" ,"):
             raise ValueError(f"expected steps such as `conv2d relu?`, found {written!r}")
         words = re.sub(r"\s*\|\s*", "|", " ".join(parts).lower()).replace(",", " ").split()
-        items = [
-            _Item(
-                frozenset(map(known_kind, w.rstrip("?*").split("|"))), w[-1] in "?*", w[-1] == "*"
-            )
-            for w in words
-        ]
-        return cls(" ".join(words), tuple(items))
+        return cls(" ".join(words), tuple(map(_Item.parse, words)))
 
     def distance(self, steps: Sequence[str]) -> int:
         """Returns how many steps must be added, dropped or changed for a match."""
@@ -45,9 +44,8 @@ class Pattern:
             new = [row[0] + skip]
             for i, step in enumerate(steps):
                 miss = step not in item.kinds
-                new.append(
-                    min(row[i] + miss, row[i + 1] + skip, new[i] + (miss or not item.repeats))
-                )
+                insert = miss or not item.repeats
+                new.append(min(row[i] + miss, row[i + 1] + skip, new[i] + insert))
             row = new
         return row[-1]
 
@@ -56,7 +54,7 @@ class Pattern:
         return step in self.items[0].kinds
 
 
-def known_kind(word: Any) -> str:
+def known_kind(word: object) -> str:
     """Returns a kind of step in its usual spelling, or raises."""
     kind = str(word).strip().lower().replace("-", "_")
     if kind not in KINDS:

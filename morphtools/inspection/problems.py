@@ -7,7 +7,7 @@ from typing import Any
 from rich.table import Table
 
 from morphtools._util import tables
-from morphtools.errors import abridge
+from morphtools.errors import abridge, printable
 
 FORMAT, VERSION = "morphtools.check", 1
 ERROR, WARNING = "error", "warning"
@@ -23,7 +23,9 @@ class Problem:
     remedy: str
 
     def __str__(self) -> str:
-        return f"{self.severity}: {self.layer or 'the model'}: {self.cause} {self.remedy}"
+        return printable(
+            f"{self.severity}: {self.layer or 'the model'}: {self.cause} {self.remedy}"
+        )
 
 
 @dataclasses.dataclass(frozen=True)
@@ -94,7 +96,6 @@ class Report:
         lines += ["", "Blocks:"] if self.blocks else []
         for block in self.blocks:
             verdict = "matches" if block.matched else "no match, nearest is"
-            lines.append(
-                f"  {abridge(block.layers)}: {' '.join(block.steps)} ({verdict} {block.pattern})"
-            )
-        return "\n".join([*lines, *([""] if self.notes else []), *self.notes])
+            steps = " ".join(block.steps)
+            lines.append(f"  {abridge(block.layers)}: {steps} ({verdict} {block.pattern})")
+        return "\n".join(map(printable, [*lines, *([""] if self.notes else []), *self.notes]))

@@ -5,20 +5,25 @@ import dataclasses
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
+import numpy as np
 from rich.table import Table
 
 from morphtools._util import amounts, tables
+from morphtools.channels.channel_map import full_size
+from morphtools.costs import measured_time, piece_times, pieces
 from morphtools.costs.network import Network
 from morphtools.costs.products import Product
 from morphtools.costs.registry import COSTS
-from morphtools.errors import MorphtoolsError
+from morphtools.errors import MorphtoolsError, printable
 from morphtools.frontend import dispatch
 from morphtools.graph.flat import Shape, Value
-from morphtools.inspection import layers, times
+from morphtools.inspection import layers
 from morphtools.options import Options
+from morphtools.runtimes.bench import Bench
 
 FORMAT, VERSION = "morphtools.profile", 1
 _TOTALS = ("macs", "flops", "params", "weight_bits", "weight_bytes", "activation_bytes", "latency")
+_ABSENT = ("-", "-", "-")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -109,34 +114,31 @@ class Profile:
 
     def beside(self, other: "Profile") -> str:
         """Returns two tables that set another model next to this one: by layer, and in total."""
-        rows = tables.table(
-            "Layer", *(f"{h} {n}" for h in ("Output", "Params", "MACs") for n in "AB")
+        headings = (
+            f"{heading} {side}" for heading in ("Output", "Params", "MACs") for side in "AB"
         )
-        sides = [{each.name: each for each in side.layers} for side in (self, other)]
-        for name in sides[0] | sides[1]:
-            cells = [
-                (
-                    _shapes(side[name].output_shapes),
-                    _count(side[name].params),
-                    _count(side[name].macs),
-                )
-                if name in side
-                else ("-", "-", "-")
-                for side in sides
-            ]
-            rows.add_row(name, *(cell for pair in zip(*cells, strict=True) for cell in pair))
+        rows = tables.table("Layer", *headings)
+        ours, theirs = (side._cells_by_layer() for side in (self, other))
+        for name in ours | theirs:
+            pairs = zip(ours.get(name, _ABSENT), theirs.get(name, _ABSENT), strict=True)
+            rows.add_row(name, *(cell for pair in pairs for cell in pair))
         totals = tables.table("Total", "A", "B", "B / A")
         for key in _TOTALS:
             first, second = getattr(self, key), getattr(other, key)
             label = "latency (ns)" if key == "latency" else key.replace("_", " ")
-            totals.add_row(
-                label, _count(first), _count(second), f"{second / first:.1%}" if first else ""
-            )
+            ratio = f"{second / first:.1%}" if first else ""
+            totals.add_row(label, _count(first), _count(second), ratio)
         if self.seconds and other.seconds:
             both = (_count(each * 1e9) for each in (self.seconds, other.seconds))
             totals.add_row("time (ns)", *both, f"{other.seconds / self.seconds:.1%}")
         notes = dict.fromkeys([*self._notes("A"), *other._notes("B")])
         return "\n".join([tables.text(rows), "", tables.text(totals), *notes])
+
+    def _cells_by_layer(self) -> dict[str, tuple[str, str, str]]:
+        return {
+            each.name: (_shapes(each.output_shapes), _count(each.params), _count(each.macs))
+            for each in self.layers
+        }
 
     def _notes(self, label: str = "the model") -> list[str]:
         notes = [
@@ -148,7 +150,7 @@ class Profile:
             notes.append(f"On {self.runtime}, {label} takes {shown}.")
         if self.uncounted:
             notes.append(f"Not counted in {label}, and in no total: {', '.join(self.uncounted)}.")
-        return notes
+        return list(map(printable, notes))
 
 
 def profile(
@@ -175,17 +177,24 @@ def profile(
     """
     if runtime is None and (threads is not None or xla):
         raise MorphtoolsError("threads and xla are settings of a runtime. Pass runtime as well.")
-    timing: dict[str, Any] = {} if runtime is None else {"runtime": runtime}
     options = Options(
-        hardware=hardware, inference_batch=batch_size, threads=threads, xla=xla, **timing
+        hardware=hardware,
+        inference_batch=batch_size,
+        runtime=Options.runtime if runtime is None else runtime,
+        threads=threads,
+        xla=xla,
     )
     network = Network.of(dispatch.flatten(model, input_shape))
     graph, products, uncounted = network.graph, network.products, network.uncounted
     latency = COSTS["latency"].make(network, options)
-    measured = None if runtime is None else times.measure(network, options)
-    if measured is not None:
-        timing = {key: getattr(measured, key) for key in ("runtime", "seconds", "spread")}
-    seconds = measured.by_layer if measured else {}
+    timing: dict[str, Any] = {}
+    seconds: dict[str, float] = {}
+    if runtime is not None:
+        bench = measured_time.bench_for(network, options)
+        whole = bench.whole()
+        timing = {"runtime": bench.description, "seconds": whole.value, "spread": whole.spread}
+        if bench.runtime is not None:
+            seconds = _seconds_by_layer(whole.value, network, bench, batch_size)
     latencies: dict[str, float] = collections.defaultdict(float)
     for node, time in zip(latency.nodes, latency.each(network.channels.sizes), strict=True):
         latencies[node.layer] += float(time)
@@ -226,6 +235,20 @@ def profile(
         batch_size=batch_size,
         **totals,
     )
+
+
+def _seconds_by_layer(total: float, network: Network, bench: Bench, batch: int) -> dict[str, float]:
+    """Shares the whole model's time out by the times of its pieces."""
+    parts = pieces.divide(network)
+    fitted = piece_times.coefficients(parts, None, network, bench, batch)
+    times = [
+        np.dot(row, piece_times.terms(full_size(piece.x), full_size(piece.y)))
+        for piece, row in zip(parts, fitted, strict=True)
+    ]
+    by_layer = collections.defaultdict[str, float](float)
+    for piece, time in zip(parts, times, strict=True):
+        by_layer[piece.head.layer] += float(total * time / (sum(times) or 1))
+    return by_layer
 
 
 def _by_bits(products: Iterable[Product]) -> dict[int, int]:

@@ -12,14 +12,11 @@ from morphtools.selection.analysis import by_weights
 from morphtools.selection.target import Target
 from morphtools.surgery import holds, obstacles
 
-# By a part of the reason for a freeze, what to do about it.
+# By a part of the reason for a freeze, what to do about it, unless it ends by saying so.
 _REMEDIES = {
     "on a path with no": 'Put one on that path too, or use score="group_lasso".',
     "model's input": "Put a layer between the input and the sum that ties them to it.",
-    "has no rule": "Give the op a rule with morphtools.extend.register_op_rule.",
     "cannot rebuild": "Write that layer with stock layers or keras.ops, or accept its width.",
-    "whose code fixes": "Take the width from the input's shape, or say how the class's attributes "
-    "follow a cut, with morphtools.extend.register_attributes.",
     "normalizes across": "Use a batch norm there, or accept this width.",
 }
 
@@ -38,18 +35,18 @@ def report(model: Any, graph: FlatGraph, score: str | None, cost: str, options: 
         remedy = "Free the channels of some layer." if coverage.groups else ""
         cause = cause.removesuffix(f" {coverage.remedy}")
         problems.append(Problem(ERROR, "", cause, remedy or coverage.remedy))
-    for layer in analysis.network.uncounted:
+    for layer in analysis.counted.uncounted:
         cause = "Its cost cannot be counted, so a budget does not cover it."
         problems.append(Problem(WARNING, layer, cause, "Give its loops and sizes fixed lengths."))
     for frozen in analysis.frozen:
         if "model's output" in frozen.reason:
             continue  # As it should be.
-        remedy = next((text for part, text in _REMEDIES.items() if part in frozen.reason), "")
+        reason, _, own = frozen.reason.partition(": ")
+        remedy = next((text for part, text in _REMEDIES.items() if part in reason), "")
+        remedy = f"{own[0].upper()}{own[1:]}." if own else remedy
         if "to score them by" in frozen.reason:
             remedy = coverage.remedy
-        cause = (
-            f"Its channels are {frozen.reason}, with {frozen.cost_share:.1%} of the cost at stake."
-        )
+        cause = f"Its channels are {reason}, with {frozen.cost_share:.1%} of the cost at stake."
         remedy = remedy or "Take that op off the channel axis, or accept this width."
         problems += [Problem(WARNING, layer, cause, remedy) for layer in frozen.layers]
 

@@ -15,15 +15,15 @@ from morphtools.graph.flat import CONTRACTION_OPS, FlatGraph
 from morphtools.inspection.problems import ERROR, WARNING, Problem
 
 # These become the structure of an XLA computation, or its arguments, and need no kernel.
-_STRUCTURE = frozenset(
-    {"Enter", "Exit", "LoopCond", "Merge", "NextIteration", "Switch", "VarHandleOp", "VariableV2"}
-    | {
+_STRUCTURE = (
+    *("Enter", "Exit", "LoopCond", "Merge", "NextIteration", "Switch", "VarHandleOp", "VariableV2"),
+    *(
         "InfeedDequeue",
         "InfeedDequeueTuple",
         "IteratorGetNext",
         "Placeholder",
         "TPUReplicatedInput",
-    }
+    ),
 )
 _EMULATED = {
     tf.complex128: "complex64",
@@ -32,7 +32,6 @@ _EMULATED = {
     tf.int64: "int32",
     tf.uint64: "uint32",
 }
-_TO_THE_PIPELINE = "Move that into the tf.data pipeline, or after the model."
 
 
 def problems(graph: FlatGraph, batch_size: int | None) -> list[Problem]:
@@ -42,12 +41,9 @@ def problems(graph: FlatGraph, batch_size: int | None) -> list[Problem]:
 
 
 def _ops(graph: FlatGraph) -> Iterator[Problem]:
-    stack = [
-        *((node.op, node.layer) for node in graph.nodes if node.type != "Input"),
-        *graph.effects,
-    ]
-    stack.reverse()
-    stringy = {
+    ops = [(node.op, node.layer) for node in graph.nodes if node.type != "Input"]
+    stack = [*ops, *graph.effects][::-1]
+    with_strings = {
         v.node.layer or v.tensor.op.name for v in graph.ends[0] if v.tensor.dtype == tf.string
     }
     unsupported: dict[str, dict[str, None]] = {}
@@ -61,24 +57,19 @@ def _ops(graph: FlatGraph) -> Iterator[Problem]:
         stack += [(inner, layer) for body in bodies for inner in reversed(body.get_operations())]
         if "PyFunc" in op.type:
             cause = f"It calls Python on the host ({op.type}), which XLA cannot compile."
-            yield Problem(
-                ERROR,
-                layer,
-                cause,
-                "Write it with TensorFlow ops. Or move that into the tf.data pipeline.",
-            )
+            remedy = "Write it with TensorFlow ops. Or move that into the tf.data pipeline."
+            yield Problem(ERROR, layer, cause, remedy)
         elif op.type in ("PrintV2", "StringFormat"):
             yield Problem(ERROR, layer, "It prints on the host.", "Take out the tf.print.")
         elif bodies or op.type in ("Assert", "Const", "Identity"):
             continue  # XLA drops an assertion, and its message with it.
         elif any(tensor.dtype == tf.string for tensor in (*op.inputs, *op.outputs)):
-            stringy.add(layer)
+            with_strings.add(layer)
         elif not any(_accepts(kernel, op) for kernel in tf_internals.xla_kernels(op.type)):
             unsupported.setdefault(layer, {})[op.type] = None
-    for layer in sorted(stringy):
-        yield Problem(
-            ERROR, layer, "It handles strings, which XLA has no type for.", _TO_THE_PIPELINE
-        )
+    for layer in sorted(with_strings):
+        remedy = "Move that into the tf.data pipeline, or after the model."
+        yield Problem(ERROR, layer, "It handles strings, which XLA has no type for.", remedy)
     for layer, types in unsupported.items():
         cause = f"XLA has no kernel for {', '.join(types)} with these types."
         yield Problem(ERROR, layer, cause, "Use other ops. Or move that into the tf.data pipeline.")
@@ -95,6 +86,7 @@ def _accepts(kernel: Any, op: tf.Operation) -> bool:
 
 
 def _shapes(graph: FlatGraph) -> Iterator[Problem]:
+    remedy = "Keep shapes fixed: mask with tf.where(condition, x, y), or pad to a largest size."
     for node in graph.nodes:
         # The outputs that a fused batch norm keeps for training have no shapes.
         outputs = node.outputs[:1] if node.type.startswith("FusedBatchNorm") else node.outputs
@@ -105,12 +97,8 @@ def _shapes(graph: FlatGraph) -> Iterator[Problem]:
         is_origin = opened and all(value.node is node for value in opened)
         is_opaque = "PyFunc" in node.type or tf_internals.function_bodies(node.op)
         if is_origin and node.is_activation and not is_opaque and node.type != "Merge":
-            yield Problem(
-                ERROR,
-                node.layer,
-                f"The shape that its {node.type} op gives depends on the data.",
-                "Keep shapes fixed: mask with tf.where(condition, x, y), or pad to a largest size.",
-            )
+            cause = f"The shape that its {node.type} op gives depends on the data."
+            yield Problem(ERROR, node.layer, cause, remedy)
 
 
 def _types(graph: FlatGraph) -> Iterator[Problem]:
@@ -119,12 +107,8 @@ def _types(graph: FlatGraph) -> Iterator[Problem]:
         # Indices such as an argmax's are int64 by default, and cost nothing to speak of.
         is_index = dtype.is_integer and node.type in ("ArgMax", "ArgMin", "Where")
         if dtype in _EMULATED and node.is_activation and not is_index:
-            yield Problem(
-                WARNING,
-                node.layer or node.op.name,
-                f"It computes in {dtype.name}, which a TPU emulates.",
-                f"Use {_EMULATED[dtype]}.",
-            )
+            cause = f"It computes in {dtype.name}, which a TPU emulates."
+            yield Problem(WARNING, node.layer or node.op.name, cause, f"Use {_EMULATED[dtype]}.")
 
 
 def _tiles(graph: FlatGraph, batch_size: int | None) -> Iterator[Problem]:
@@ -136,6 +120,7 @@ def _tiles(graph: FlatGraph, batch_size: int | None) -> Iterator[Problem]:
     outputs = {
         g for v in graph.ends[1] for a in channels.values.get(v, {}).values() for g in a.groups
     }
+    remedy = f"Use a multiple of {LANES} channels, or of {SUBLANES} with a batch of {LANES}."
     for product in {p.node.layer: p for p in makers(network.products)}.values():
         width = full_size(product.outputs)
         if product.node.type in CONTRACTION_OPS:
@@ -144,12 +129,8 @@ def _tiles(graph: FlatGraph, batch_size: int | None) -> Iterator[Problem]:
         across = _used(batch_size or SUBLANES, LANES) * _used(width, SUBLANES)
         used = max(_used(width, LANES), across)
         if used < 0.5 and outputs.isdisjoint(getattr(product.outputs, "groups", ())):
-            yield Problem(
-                WARNING,
-                product.node.layer,
-                f"Its {width} channels fill {used:.0%} of their tiles.",
-                f"Use a multiple of {LANES} channels, or of {SUBLANES} with a batch of {LANES}.",
-            )
+            cause = f"Its {width} channels fill {used:.0%} of their tiles."
+            yield Problem(WARNING, product.node.layer, cause, remedy)
 
 
 def _used(size: int, tile: int) -> float:

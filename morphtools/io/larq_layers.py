@@ -13,16 +13,6 @@ import tensorflow as tf
 from morphtools.keras_compat import larq
 
 
-def _sign(x: tf.Tensor) -> tf.Tensor:
-    return 2 * tf.cast(x >= 0, x.dtype) - 1
-
-
-def _ternary(x: tf.Tensor, config: dict[str, Any]) -> tf.Tensor:
-    by_mean = config.get("ternary_weight_networks")
-    limit = 0.7 * tf.reduce_mean(tf.abs(x)) if by_mean else config.get("threshold_value", 0.05)
-    return tf.cast(x >= limit, x.dtype) - tf.cast(-x >= limit, x.dtype)
-
-
 def _dorefa(x: tf.Tensor, config: dict[str, Any]) -> tf.Tensor:
     levels = 2 ** config.get("k_bit", 2) - 1
     if config.get("mode") != "weights":
@@ -34,14 +24,17 @@ def _dorefa(x: tf.Tensor, config: dict[str, Any]) -> tf.Tensor:
 
 def _quantize(kind: str, x: tf.Tensor, config: dict[str, Any]) -> tf.Tensor:
     if kind == "SteTern":
-        return _ternary(x, config)
+        by_mean = config.get("ternary_weight_networks")
+        limit = 0.7 * tf.reduce_mean(tf.abs(x)) if by_mean else config.get("threshold_value", 0.05)
+        return tf.cast(x >= limit, x.dtype) - tf.cast(-x >= limit, x.dtype)
     if kind == "DoReFa":
         return _dorefa(x, config)
     if kind == "SteHeaviside":
         return tf.cast(x > 0, x.dtype)
+    sign = 2 * tf.cast(x >= 0, x.dtype) - 1
     if kind == "MagnitudeAwareSign":
-        return _sign(x) * tf.reduce_mean(tf.abs(x), list(range(len(x.shape) - 1)))
-    return _sign(x)
+        return sign * tf.reduce_mean(tf.abs(x), list(range(len(x.shape) - 1)))
+    return sign
 
 
 def hard_tanh(x: tf.Tensor) -> tf.Tensor:
@@ -86,10 +79,8 @@ def stand_ins(library: Any) -> dict[str, Any]:
 def _quantizer(library: Any, kind: str) -> type:
     class Quantizer(library.layers.Layer):
         def __init__(self, **config: Any) -> None:
-            common = {
-                key: config.pop(key) for key in ("name", "trainable", "dtype") if key in config
-            }
-            super().__init__(**common)
+            common = config.keys() & {"name", "trainable", "dtype"}
+            super().__init__(**{key: config.pop(key) for key in common})
             self.settings = config
 
         def call(self, inputs: tf.Tensor) -> tf.Tensor:

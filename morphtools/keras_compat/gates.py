@@ -5,16 +5,19 @@ graph, by which the analysis finds it in any kind of model.
 """
 
 import dataclasses
+import types
 from typing import Any
 
 import keras
 import tensorflow as tf
 
 from morphtools.errors import MorphtoolsError, check_amount
-from morphtools.graph import gate_marker
+from morphtools.graph.flat import GATE_MARKER
 
 DEFAULT_LOGIT = 2.5
 DEFAULT_TEMPERATURE = 0.5
+# Under TensorFlow's names, for the other backends.
+_KERAS = types.SimpleNamespace(clip_by_value=keras.ops.clip, math=keras.ops, **vars(keras.ops))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -26,28 +29,28 @@ class Masks:
 
 
 def training_mask(
-    logits: tf.Tensor, uniform: tf.Tensor, temperature: Any, straight_through: bool
+    logits: Any, uniform: Any, temperature: float | tf.Tensor, straight_through: bool, xp: Any = tf
 ) -> tf.Tensor:
     """Returns sigmoid((logits + L) / temperature), with L the logistic noise made of `uniform`."""
-    uniform = tf.clip_by_value(uniform, 1e-7, 1 - 1e-7)
-    noisy = logits + tf.math.log(uniform) - tf.math.log1p(-uniform)
+    uniform = xp.clip_by_value(uniform, 1e-7, 1 - 1e-7)
+    noisy = logits + xp.math.log(uniform) - xp.math.log1p(-uniform)
     if isinstance(temperature, float) and temperature == 0:
-        return tf.cast(noisy > 0, logits.dtype)
-    soft = tf.sigmoid(noisy / temperature)
+        return xp.cast(noisy > 0, logits.dtype)
+    soft = xp.sigmoid(noisy / temperature)
     if straight_through:
-        return tf.cast(noisy > 0, logits.dtype) + (soft - tf.stop_gradient(soft))
+        return xp.cast(noisy > 0, logits.dtype) + (soft - xp.stop_gradient(soft))
     return soft
 
 
-def inference_mask(logits: tf.Tensor, soft: bool = True) -> tf.Tensor:
+def inference_mask(logits: tf.Tensor, soft: bool = True, xp: Any = tf) -> tf.Tensor:
     """Returns 0 for a closed gate, and for an open one its probability, or 1 if not `soft`."""
-    is_open = tf.cast(logits > 0, logits.dtype)
-    return is_open * tf.sigmoid(logits) if soft else is_open
+    is_open = xp.cast(logits > 0, logits.dtype)
+    return is_open * xp.sigmoid(logits) if soft else is_open
 
 
 def apply_masks(x: tf.Tensor, logits: tf.Tensor, masks: Masks, axis: int) -> tf.Tensor:
     """Multiplies `x` by the final mask along `axis`, and leaves the marker."""
-    mask = tf.identity_n([masks.final, logits, masks.drawn], name=gate_marker.NAME)[0]
+    mask = tf.identity_n([masks.final, logits, masks.drawn], name=GATE_MARKER)[0]
     trailing = (-1 - axis) % len(x.shape)
     if trailing:
         mask = tf.reshape(mask, [-1] + [1] * trailing)
@@ -128,7 +131,7 @@ class GateMixin:
         config = super().get_config()  # type: ignore[misc]
         return config | {name: getattr(self, name) for name in names}
 
-    def add_logits(self, channels: int) -> Any:
+    def add_logits(self, channels: int) -> tf.Variable | keras.Variable:
         """Creates the weight, in float32 under any policy."""
         raise NotImplementedError
 
@@ -148,3 +151,15 @@ class Gate(GateMixin, keras.Layer):
 
     def draw(self) -> tf.Tensor:
         return keras.random.uniform(self.logits.shape, dtype="float32", seed=self.seed_generator)
+
+    def call(self, inputs: tf.Tensor, training: bool | None = None) -> tf.Tensor:
+        if keras.backend.backend() == "tensorflow":
+            return super().call(inputs, training)
+        logits, ops = keras.ops.cast(self.logits, "float32"), keras.ops
+        if training:
+            options = float(self.temperature), self.straight_through
+            mask = training_mask(logits, self.draw(), *options, _KERAS)
+        else:
+            mask = inference_mask(logits, xp=_KERAS)
+        trailing = (-1 - self.axis) % len(inputs.shape)
+        return inputs * ops.cast(ops.reshape(mask, [-1] + [1] * trailing), inputs.dtype)

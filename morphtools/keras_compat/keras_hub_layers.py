@@ -9,6 +9,7 @@ from typing import Any
 import keras
 
 from morphtools.graph.flat import Shape
+from morphtools.keras_compat import libraries
 from morphtools.keras_compat.protocols import Layer
 
 PACKAGE = "keras_hub"
@@ -25,10 +26,26 @@ def has_layer(module: str, name: str) -> bool:
     return isinstance(found, type) and issubclass(found, keras.Layer) and found.__module__ == module
 
 
+def backbone_of(model: Layer) -> Any:
+    """Returns a task's backbone, a backbone itself, or None for any other model."""
+    found = getattr(model, "backbone", model)
+    is_preset = all(hasattr(each, "save_to_preset") for each in (model, found))
+    return found if is_preset else None
+
+
+def with_backbone(model: Any, backbone: Layer) -> Any:
+    """Builds a task anew around another backbone. For a model that is one, returns the other."""
+    if backbone_of(model) is model:
+        return backbone
+    own = type(model).get_config(model)
+    return type(model).from_config(own | {"backbone": backbone, "preprocessor": model.preprocessor})
+
+
 def projection(layer: Layer, role: str) -> Any:
     """Returns an attention layer's "query" or "key" projection to (heads, depth), if it has one."""
     for name in (f"_{role}_dense", f"{role}_dense", f"{role}_proj", f"{role[0]}_proj"):
         found = vars(layer).get(name)
+        found = libraries.ends(found)[1] if isinstance(found, keras.Layer) else None
         if len(getattr(found, "partial_output_shape", ())) == 3:
             return found
     return None

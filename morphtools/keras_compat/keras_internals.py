@@ -2,17 +2,19 @@
 
 import collections
 import contextlib
-from collections.abc import Callable, Mapping, Sequence
+import functools
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import keras
+import numpy as np
 import tensorflow as tf
 from keras import layers
 from keras.src.applications import convnext, inception_resnet_v2
 from keras.src.models.functional import Functional
 from keras.src.trainers.data_adapters import tf_dataset_adapter
 
-from morphtools.keras_compat import keras_copying
+from morphtools.keras_compat.keras_copying import Copying, ordered_nodes
 from morphtools.keras_compat.protocols import (
     Layer,
     LayerCaller,
@@ -23,40 +25,223 @@ from morphtools.keras_compat.protocols import (
     WeightPairs,
 )
 
-LIBRARY = keras
-COPYING = keras_copying
-TITLE = "Keras 3"
-# An .h5 file does not say where these are defined.
-APPLICATION_LAYERS = (
-    convnext.LayerScale,
-    convnext.StochasticDepth,
-    inception_resnet_v2.CustomScaleLayer,
-)
-
 _PLAIN_LAYERS = (layers.Activation, layers.BatchNormalization, layers.Conv2D, layers.ReLU)
 
 
-def layer_graph(layer: Any) -> Model | None:
-    """Returns the graph of layers that `layer` runs, or None if it runs Python code of its own."""
-    if type(layer).call is keras.Sequential.call:
-        return layer._functional
-    return layer if type(layer).call is Functional.call else None
+class KerasLibrary:
+    """What differs between the libraries, as Keras 3 does it. `TfKeras` overrides it."""
+
+    LIBRARY = keras
+    COPYING = Copying()
+    TITLE = "Keras 3"
+    # An .h5 file does not say where these are defined.
+    APPLICATION_LAYERS = (
+        convnext.LayerScale,
+        convnext.StochasticDepth,
+        inception_resnet_v2.CustomScaleLayer,
+    )
+
+    def layer_graph(self, layer: keras.Layer) -> Model | None:
+        """Returns the graph of layers that `layer` runs, or None if it runs code of its own."""
+        if type(layer).call is keras.Sequential.call:
+            return layer._functional
+        return layer if type(layer).call is Functional.call else None
+
+    def replay(self, model: keras.Model, inputs: Nest, call: LayerCaller) -> Nest:
+        """Runs a model's graph, with `call(layer, *args, **kwargs)` standing in for each layer."""
+        graph: keras.Model = self.layer_graph(model)
+        outputs = _run(graph, graph._standardize_inputs(inputs), call)
+        return outputs[0] if isinstance(outputs, list | tuple) and len(outputs) == 1 else outputs
+
+    def invoke(self, layer: keras.Layer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Nest:
+        """Calls a layer. The commonest ones skip what Keras does for masks, casts and the like."""
+        x: Any = args[0] if len(args) == 1 else None
+        if (
+            type(layer) not in _PLAIN_LAYERS
+            or not tf.is_tensor(x)
+            or x.dtype != tf.float32
+            or layer.dtype_policy.name != "float32"
+            or any(value is not None and value is not False for value in kwargs.values())
+            or getattr(x, "_keras_mask", None) is not None
+        ):
+            return layer(*args, **kwargs)
+        if getattr(layer, "axis", None) == len(x.shape) - 1:
+            # The same sums, without a reshape of each weight.
+            view = object.__new__(type(layer))
+            vars(view).update(vars(layer), axis=-1)
+            layer = view
+        return layer.call(x, **kwargs)
+
+    def input_structure(self, model: keras.Model) -> Nest:
+        """Returns the model's symbolic inputs, nested as its callers pass them."""
+        graph: keras.Model = self.layer_graph(model)
+        return graph._inputs_struct
+
+    def input_like(
+        self, original: keras.KerasTensor, shape: Sequence[int | None]
+    ) -> keras.KerasTensor:
+        """Returns a new symbolic input that differs from `original` at most in its shape."""
+        layer = original._keras_history.operation
+        return keras.Input(
+            batch_shape=shape,
+            dtype=original.dtype,
+            sparse=original.sparse,
+            name=layer.name if isinstance(layer, keras.layers.InputLayer) else original.name,
+            optional=getattr(layer, "optional", False),
+        )
+
+    def flatten_layers(self, layer: keras.Layer, recursive: bool) -> list[Layer]:
+        """Returns `layer` and the layers inside it, each after its parent."""
+        return layer._flatten_layers(recursive=recursive)
+
+    def stateless(self) -> contextlib.AbstractContextManager[Any]:
+        """Returns a context in which layers can't change their weights."""
+        return keras.StatelessScope()
+
+    def unwrapped(self, weight: Variable) -> tf.Variable:
+        """Returns the TensorFlow variable inside a weight. Under JAX there is none."""
+        is_wrapper = isinstance(weight, keras.Variable) and keras.backend.backend() == "tensorflow"
+        return weight.value if is_wrapper else weight  # type: ignore[attr-defined]
+
+    def compile_arguments(self, model: keras.Model) -> dict[str, Any] | None:
+        """Returns the very objects that were passed to `model.compile`, if it was called."""
+        return dict(model._compile_config.config) if model.compiled else None
+
+    def uncompile(self, model: keras.Model) -> None:
+        """Makes a copy save neither its optimizer nor how it was compiled."""
+        flags = vars(model).keys() & {"compiled", "_is_compiled"}
+        vars(model).update(dict.fromkeys(flags, False), optimizer=None)
+
+    @contextlib.contextmanager
+    def calling(self, model: keras.Model, call: Callable[..., Nest]) -> Iterator[None]:
+        """Gives a copy another `call` for the while, and keeps it from using XLA."""
+        own = {name: vars(model)[name] for name in ("call", "_jit_compile") if name in vars(model)}
+        vars(model).update(call=call, _jit_compile=False)
+        try:
+            yield
+        finally:
+            del vars(model)["call"]
+            vars(model).update(own)
+
+    def with_mask_of(self, source: tf.Tensor, tensor: tf.Tensor) -> tf.Tensor:
+        """Gives a tensor the mask that Keras has put on another."""
+        if (mask := getattr(source, "_keras_mask", None)) is not None:
+            tensor._keras_mask = mask
+        return tensor
+
+    def compute_loss(self, model: keras.Model, *data: Nest, training: bool) -> tf.Tensor:
+        """Returns the loss of `x, y, predictions, sample_weight`."""
+        return model._compute_loss(*data, training=training)
+
+    def loss_on_host(
+        self, model: keras.Model, x: Nest, y: Nest, predictions: Nest, sample_weight: Nest
+    ) -> tf.Tensor:
+        """Returns the same loss in inference, outside any replica."""
+        return self.compute_loss(model, x, y, predictions, sample_weight, training=False)
+
+    def minimize(
+        self,
+        optimizer: keras.Optimizer,
+        loss: tf.Tensor,
+        weights: Sequence[Variable],
+        tape: tf.GradientTape,
+    ) -> None:
+        """Takes one step, with the optimizer's loss scaling."""
+        with tape:
+            loss = optimizer.scale_loss(loss)
+        optimizer.apply_gradients(zip(tape.gradient(loss, list(weights)), weights, strict=True))
+
+    def build_training_state(self, model: keras.Model, batch: Nest) -> None:
+        """Creates the variables of a compiled model's metrics and optimizer, as `fit` does."""
+        model._symbolic_build(data_batch=batch)
+
+    def forget_losses(self, model: keras.Model) -> None:
+        """Drops the `add_loss` tensors of the last call, as the start of each call does."""
+        model._clear_losses()
+
+    def set_extra_loss(
+        self, model: keras.Model, key: object, loss: Callable[[], tf.Tensor] | None
+    ) -> None:
+        """Makes `loss()` one of `model.losses`, or with None takes it out again.
+
+        Keras 3's `add_loss` takes no callable, and a weight's regularizer falls silent once that
+        weight is frozen. This way also holds in a nested model, and is never saved with it.
+        """
+        _set_hook(model, "_get_own_losses", key, loss)
+        # Steps that are already traced would go on with the old losses.
+        model.train_function = model.test_function = None
+
+    def fresh_optimizer(self, optimizer: keras.Optimizer, twins: WeightPairs = ()) -> Optimizer:
+        """Returns a new optimizer with the same settings and no state, for the weights' copies."""
+        if isinstance(optimizer, keras.optimizers.LossScaleOptimizer):
+            return keras.optimizers.LossScaleOptimizer(
+                self.fresh_optimizer(optimizer.inner_optimizer, twins),
+                initial_scale=optimizer.initial_scale,
+                dynamic_growth_steps=optimizer.dynamic_growth_steps,
+            )
+        pick = getattr(optimizer, "_optimizer_map", None)
+        if pick is not None and not hasattr(pick, "get_config"):
+            fresh_pick = _picking_fresh(pick, lambda each: self.fresh_optimizer(each, twins))
+            return type(optimizer)(fresh_pick, optimizer.loss_scale_factor, optimizer.name)
+        config = optimizer.get_config()
+        if callable(getattr(optimizer, "_learning_rate", None)):
+            config["learning_rate"] = optimizer._learning_rate
+        fresh = type(optimizer).from_config(config)
+        # No config holds what exclude_from_weight_decay was told.
+        pattern = getattr(optimizer, "_exclude_from_weight_decay_pattern", None)
+        keys = getattr(optimizer, "_exclude_from_weight_decay", ())
+        fresh.exclude_from_weight_decay(
+            var_list=[new for old, new in twins if optimizer._var_key(old) in keys],
+            var_names=[pattern.pattern] if pattern else None,
+        )
+        return fresh
+
+    def build_optimizer(self, optimizer: keras.Optimizer, weights: Sequence[Variable]) -> None:
+        """Creates an optimizer's state for these weights."""
+        optimizer.build(weights)
+
+    def optimized_weights(self, optimizer: keras.Optimizer, model: keras.Model) -> list[Variable]:
+        """Returns the weights that an optimizer was built for, in its own order."""
+        return list(getattr(optimizer, "inner_optimizer", optimizer)._trainable_variables)
+
+    def step_count(self, optimizer: keras.Optimizer) -> Variable:
+        """Returns the variable behind `iterations`, which under accumulation is only a tensor."""
+        return getattr(optimizer, "inner_optimizer", optimizer)._iterations
+
+    def optimizer_variables(self, optimizer: keras.Optimizer) -> list[Variable]:
+        """Returns all of an optimizer's state."""
+        return list(optimizer.variables)
+
+    def copy_python_state(self, source: keras.Optimizer, target: keras.Optimizer) -> None:
+        """Copies what an optimizer keeps outside its variables, which in Keras 3 is nothing."""
+
+    def stand_in(self, value: np.ndarray, name: str, weight: keras.Variable) -> Variable:
+        """Returns a weight to build an optimizer on. Some of them go by the `weight`'s path."""
+        variable = keras.Variable(value, name=name)
+        variable._path = f"{name}/{weight.path}"
+        return variable
 
 
-def replay(model: Model, inputs: Nest, call: LayerCaller) -> Any:
-    """Runs a model's graph, with `call(layer, *args, **kwargs)` standing in for each layer."""
-    graph = layer_graph(model)
-    assert graph is not None
-    outputs = _run(graph, graph._standardize_inputs(inputs), call)
-    return outputs[0] if isinstance(outputs, list | tuple) and len(outputs) == 1 else outputs
+KERAS = KerasLibrary()
 
 
-def _run(graph: Model, inputs: Nest, call: LayerCaller) -> Any:
+def _picking_fresh(
+    pick: Callable[[Variable], Any], copy: Callable[[Optimizer], Optimizer]
+) -> Callable[[Variable], Optimizer]:
+    """Wraps the function of a `MultiOptimizer`, whose optimizers belong to the original model."""
+    copy_once = functools.cache(copy)
+
+    def picked(weight: Variable) -> Optimizer:
+        return copy_once(pick(weight))
+
+    # A file knows a function by its name, and would hold a lambda's code and closure.
+    is_named = getattr(pick, "__name__", "<lambda>") != "<lambda>"
+    return functools.wraps(pick)(picked) if is_named else picked
+
+
+def _run(graph: keras.Model, inputs: Nest, call: LayerCaller) -> Nest:
     """Does what Keras does to run a graph, but lets go of each tensor after its last use."""
-    by_depth = graph._nodes_by_depth
-    nodes = [
-        n for depth in sorted(by_depth, reverse=True) for n in by_depth[depth] if not n.is_input
-    ]
+    nodes = ordered_nodes(graph)
     uses = collections.Counter(id(x) for node in nodes for x in node.input_tensors)
     uses.update(map(id, graph.outputs))
     tensors = dict(zip(map(id, graph.inputs), keras.tree.flatten(inputs), strict=False))
@@ -79,207 +264,37 @@ def _run(graph: Model, inputs: Nest, call: LayerCaller) -> Any:
     )
 
 
-def invoke(layer: Layer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    """Calls a layer. The commonest ones skip what Keras does for masks, casts and the like."""
-    x: Any = args[0] if len(args) == 1 else None
-    if (
-        type(layer) not in _PLAIN_LAYERS
-        or not tf.is_tensor(x)
-        or x.dtype != tf.float32
-        or layer.dtype_policy.name != "float32"
-        or any(value is not None and value is not False for value in kwargs.values())
-        or getattr(x, "_keras_mask", None) is not None
-    ):
-        return layer(*args, **kwargs)
-    if getattr(layer, "axis", None) == len(x.shape) - 1:
-        # The same sums, without a reshape of each weight.
-        view = object.__new__(type(layer))
-        vars(view).update(vars(layer), axis=-1)
-        layer = view
-    return layer.call(x, **kwargs)
-
-
-def input_structure(model: Model) -> Any:
-    """Returns the model's symbolic inputs, nested as its callers pass them."""
-    graph = layer_graph(model)
-    assert graph is not None
-    return graph._inputs_struct
-
-
-def input_like(original: keras.KerasTensor, shape: Sequence[int | None]) -> keras.KerasTensor:
-    """Returns a new symbolic input that differs from `original` at most in its shape."""
-    layer = original._keras_history.operation
-    return keras.Input(
-        batch_shape=shape,
-        dtype=original.dtype,
-        sparse=original.sparse,
-        name=layer.name if isinstance(layer, keras.layers.InputLayer) else original.name,
-        optional=getattr(layer, "optional", False),
-    )
-
-
-def flatten_layers(layer: Layer, recursive: bool) -> list[Layer]:
-    """Returns `layer` and the layers inside it, each after its parent."""
-    return layer._flatten_layers(recursive=recursive)
-
-
-def stateless() -> contextlib.AbstractContextManager[Any]:
-    """Returns a context in which layers can't change their weights."""
-    return keras.StatelessScope()
-
-
-def unwrapped(weight: Variable) -> tf.Variable:
-    """Returns the TensorFlow variable inside a weight."""
-    return weight.value if isinstance(weight, keras.Variable) else weight
-
-
-def compile_arguments(model: Model) -> dict[str, Any] | None:
-    """Returns the very objects that were passed to `model.compile`, if it was called."""
-    return dict(model._compile_config.config) if model.compiled else None
-
-
-def compute_loss(model: Model, *data: Any, training: bool) -> tf.Tensor:
-    """Returns the loss of `x, y, predictions, sample_weight`."""
-    return model._compute_loss(*data, training=training)
-
-
-def loss_on_host(
-    model: Model, x: Nest, y: Nest, predictions: Nest, sample_weight: Nest
-) -> tf.Tensor:
-    """Returns the same loss in inference, outside any replica."""
-    return compute_loss(model, x, y, predictions, sample_weight, training=False)
-
-
-def minimize(
-    optimizer: Optimizer,
-    loss: tf.Tensor,
-    weights: Sequence[Variable],
-    tape: tf.GradientTape,
-    watched: Sequence[tf.Variable] = (),
-) -> list[tf.Tensor | None]:
-    """Takes one step, with the optimizer's loss scaling, and returns the gradients of `watched`."""
-    with tape:
-        loss = optimizer.scale_loss(loss)
-    scale = optimizer.scale_loss(tf.constant(1.0))
-    gradients, others = tape.gradient(loss, (list(weights), list(watched)))
-    optimizer.apply_gradients(zip(gradients, weights, strict=True))
-    return [None if each is None else tf.cast(each, tf.float32) / scale for each in others]
-
-
-def build_training_state(model: Model, batch: Any) -> None:
-    """Creates the variables of a compiled model's metrics and optimizer, as `fit` does."""
-    model._symbolic_build(data_batch=batch)
-
-
-def class_weighting(class_weight: Mapping[Any, float]) -> Callable[..., Any]:
+def class_weighting(class_weight: Mapping[Any, float]) -> Callable[..., Nest]:
     """Returns the map by which `fit` gives a dataset's batches the weights of their classes."""
     return tf_dataset_adapter.make_class_weight_map_fn(class_weight)
 
 
-def forget_losses(model: Model) -> None:
-    """Drops the `add_loss` tensors of the last call, as the start of each call does."""
-    model._clear_losses()
-
-
-class _ExtraLosses:
-    """Stands in for the method that lists a layer's own losses, and adds to its list."""
-
-    def __init__(self, own_losses: Callable[[], list[tf.Tensor]]) -> None:
-        self.own_losses = own_losses
-        self.extras: dict[object, Callable[[], tf.Tensor]] = {}
-
-    def __call__(self) -> list[tf.Tensor]:
-        return [*self.own_losses(), *(extra() for extra in self.extras.values())]
-
-
-def set_extra_loss(model: Model, key: object, loss: Callable[[], tf.Tensor] | None) -> None:
-    """Makes `loss()` one of `model.losses`, or with None takes it out again.
-
-    Keras 3's `add_loss` takes no callable, and a weight's regularizer falls silent once that
-    weight is frozen. This way also holds when the model is nested, and is never saved with it.
-    """
-    hook = model._get_own_losses
-    if not isinstance(hook, _ExtraLosses):
-        hook = vars(model)["_get_own_losses"] = _ExtraLosses(hook)
-    if loss is None:
-        hook.extras.pop(key, None)
-    else:
-        hook.extras[key] = loss
-    if not hook.extras:
-        del vars(model)["_get_own_losses"]
-    # Steps that are already traced would go on with the old losses.
-    model.train_function = model.test_function = None
-
-
-def fresh_optimizer(optimizer: Optimizer, twins: WeightPairs = ()) -> Optimizer:
-    """Returns a new optimizer with the same settings and no state, for the weights' new twins."""
-    if isinstance(optimizer, keras.optimizers.LossScaleOptimizer):
-        return keras.optimizers.LossScaleOptimizer(
-            fresh_optimizer(optimizer.inner_optimizer, twins),
-            initial_scale=optimizer.initial_scale,
-            dynamic_growth_steps=optimizer.dynamic_growth_steps,
-        )
-    config = optimizer.get_config()
-    if callable(getattr(optimizer, "_learning_rate", None)):
-        config["learning_rate"] = optimizer._learning_rate
-    fresh = type(optimizer).from_config(config)
-    # No config holds what exclude_from_weight_decay was told.
-    pattern = getattr(optimizer, "_exclude_from_weight_decay_pattern", None)
-    keys = getattr(optimizer, "_exclude_from_weight_decay", ())
-    fresh.exclude_from_weight_decay(
-        var_list=[new for old, new in twins if optimizer._var_key(old) in keys],
-        var_names=[pattern.pattern] if pattern else None,
-    )
-    return fresh
-
-
-def build_optimizer(optimizer: Optimizer, weights: Sequence[Variable]) -> None:
-    """Creates an optimizer's state for these weights."""
-    optimizer.build(weights)
-
-
-def optimized_weights(optimizer: Optimizer, model: Model) -> list[Variable]:
-    """Returns the weights that an optimizer was built for, in its own order."""
-    return list(getattr(optimizer, "inner_optimizer", optimizer)._trainable_variables)
-
-
-def optimizer_variables(optimizer: Optimizer) -> list[Variable]:
-    """Returns all of an optimizer's state."""
-    return list(optimizer.variables)
-
-
-def copy_python_state(source: Optimizer, target: Optimizer) -> None:
-    """Copies what an optimizer keeps outside its variables, which in Keras 3 is nothing."""
-
-
-def stand_in(value: Any, name: str, weight: Variable) -> Variable:
-    """Returns a weight to build an optimizer on. Some optimizers choose by the `weight`'s path."""
-    variable = keras.Variable(value, name=name)
-    variable._path = f"{name}/{weight.path}"
-    return variable
-
-
-def set_call_hook(model: Layer, key: object, hook: Callable[[], None] | None) -> None:
+def set_call_hook(model: keras.Layer, key: object, hook: Callable[[], None] | None) -> None:
     """Makes each outermost call of a model of either library start with `hook()`, or no longer."""
-    hooks = model._clear_losses
-    if not isinstance(hooks, _CallHooks):
-        hooks = vars(model)["_clear_losses"] = _CallHooks(hooks)
+    _set_hook(model, "_clear_losses", key, hook)
+
+
+def _set_hook(layer: Layer, method: str, key: object, hook: Callable[[], Any] | None) -> None:
+    """Adds a hook to a method of one layer, or with None removes it."""
+    hooked = getattr(layer, method)
+    if not isinstance(hooked, _Hooked):
+        hooked = vars(layer)[method] = _Hooked(hooked)
     if hook is None:
-        hooks.by_key.pop(key, None)
+        hooked.hooks.pop(key, None)
     else:
-        hooks.by_key[key] = hook
-    if not hooks.by_key:
-        del vars(model)["_clear_losses"]
+        hooked.hooks[key] = hook
+    if not hooked.hooks:
+        del vars(layer)[method]
 
 
-class _CallHooks:
-    """Stands in for the method that every outermost call starts with."""
+class _Hooked:
+    """Calls a method, and then its hooks. If the method returns a list, their results join it."""
 
-    def __init__(self, clear_losses: Callable[[], None]) -> None:
-        self.clear_losses = clear_losses
-        self.by_key: dict[object, Callable[[], None]] = {}
+    def __init__(self, method: Callable[[], list[tf.Tensor] | None]) -> None:
+        self.method = method
+        self.hooks: dict[object, Callable[[], Any]] = {}
 
-    def __call__(self) -> None:
-        self.clear_losses()
-        for hook in list(self.by_key.values()):
-            hook()
+    def __call__(self) -> list[tf.Tensor] | None:
+        own = self.method()
+        added = [hook() for hook in list(self.hooks.values())]
+        return None if own is None else [*own, *added]

@@ -3,15 +3,13 @@
 Layers go by the names of their classes, which are the same in Keras 3 and in tf_keras.
 """
 
-from typing import Any
-
 from morphtools.keras_compat import larq, libraries, operations
 from morphtools.keras_compat.protocols import Layer, Variable
 
 ATTENTION = ("MultiHeadAttention", "GroupedQueryAttention")
 BATCH_NORMS = ("BatchNormalization", "SyncBatchNormalization")
-CELLS = ("GRUCell", "LSTMCell", "SimpleRNNCell")
-RECURRENT = ("GRU", "LSTM", "RNN", "SimpleRNN")
+CELLS = ("ConvLSTMCell", "GRUCell", "LSTMCell", "SimpleRNNCell")
+RECURRENT = ("ConvLSTM1D", "ConvLSTM2D", "ConvLSTM3D", "GRU", "LSTM", "RNN", "SimpleRNN")
 # Their output on one channel depends on all the others.
 NORMALIZING = ("LayerNormalization", "RMSNormalization", "UnitNormalization")
 # The attribute of a layer inside a class that holds what was put after it, such as a gate.
@@ -23,7 +21,8 @@ _STOCK_PACKAGES = (
         for library in ("keras", "tf_keras")
         for part in ("layers", "applications")
     ),
-    "morphtools.",
+    "morphtools.keras_compat.",
+    "morphtools.v1.",
 )
 
 
@@ -40,7 +39,7 @@ _KNOWN = frozenset(
     _ranks(
         """
         Dense EinsumDense Embedding ReversibleEmbedding GroupNormalization Reshape
-        Bidirectional StackedRNNCells TimeDistributed
+        Bidirectional SpectralNormalization StackedRNNCells TimeDistributed
         AveragePooling{}D MaxPooling{}D GlobalAveragePooling{}D GlobalMaxPooling{}D Cropping{}D
         DepthwiseConv{}D SpatialDropout{}D UpSampling{}D ZeroPadding{}D
         Activation ELU LeakyReLU PReLU ReLU Softmax ThresholdedReLU
@@ -112,10 +111,24 @@ def channel_axis(layer: Layer, rank: int) -> int | None:
     return axes[0] % rank if len(axes) == 1 else None
 
 
-def output_kernel(layer: Layer) -> tuple[Any, int]:
+def state_axis(cell: Layer) -> int:
+    """Returns the channel axis of a recurrent cell's states."""
+    return 1 if getattr(cell, "data_format", None) == "channels_first" else -1
+
+
+def output_kernel(layer: Layer) -> tuple[Variable, int]:
     """Returns the kernel of a convolution or dense layer that has its outputs, and their axis."""
     kernel = layer.pointwise_kernel if hasattr(layer, "pointwise_kernel") else layer.kernel
     return kernel, -2 if "Transpose" in type(layer).__name__ else -1
+
+
+def projection(layer: Layer, role: str, has_heads: bool = True) -> Layer:
+    """Returns the "query", "key", "value" or "output" layer inside a stock attention layer.
+
+    Of one that is factored, it is the part that has the heads, or else the other.
+    """
+    parts = libraries.ends(libraries.attribute(layer, f"_{role}_dense"))
+    return parts[(role == "output") != has_heads]
 
 
 def obstacle(layer: Layer) -> str | None:

@@ -164,9 +164,8 @@ class Copier:
         if isinstance(thing, dict | weakref.WeakKeyDictionary) or _is_slotted_mapping(thing):
             return [*thing.keys(), *thing.values(), getattr(thing, "default_factory", None)]
         if isinstance(thing, types.FunctionType):
-            closed = [each for cell in thing.__closure__ or () for each in _content(cell)]
             defaults = thing.__defaults__, thing.__kwdefaults__
-            return [*closed, *defaults, *self._own_globals(thing).values()]
+            return [*closed_over(thing), *defaults, *self._own_globals(thing).values()]
         if isinstance(thing, types.MethodType):
             return [thing.__self__, thing.__func__]
         if isinstance(thing, functools.partial):
@@ -176,6 +175,13 @@ class Copier:
         if _is_tf_function(thing):
             return [thing.python_function]
         return list(getattr(thing, "__dict__", {}).values())
+
+
+def closed_over(function: object) -> list[object]:
+    """Returns the objects in a function's closure."""
+    return [
+        each for cell in getattr(function, "__closure__", None) or () for each in _content(cell)
+    ]
 
 
 def _content(cell: types.CellType) -> list[object]:

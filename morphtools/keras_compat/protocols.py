@@ -1,16 +1,21 @@
-"""What morphtools uses of Keras 3 and of tf_keras, which share no base class."""
+"""The types of Keras 3 and of tf_keras, which share no base class, as far as they are used."""
 
-import contextlib
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 import tensorflow as tf
 
+from morphtools.errors import MorphtoolsError
+
 # Tensors, arrays or specs, alone or in lists and dicts.
 Nest = Any
 # Stands in for the layers of a graph: called as `call(layer, *args, **kwargs)`.
 LayerCaller = Callable[..., Nest]
+
+
+class RenamedError(MorphtoolsError):
+    """A private name that the installed Keras does not have. It is never the model's fault."""
 
 
 class Variable(Protocol):
@@ -20,13 +25,11 @@ class Variable(Protocol):
     shape: Sequence[int]
     dtype: Any
     trainable: bool
+    constraint: Any
 
     def numpy(self) -> np.ndarray: ...
 
     def assign(self, value: Any) -> object: ...
-
-    def __getattr__(self, name: str) -> Any:
-        """What differs between the libraries."""
 
 
 class Layer(Protocol):
@@ -39,12 +42,39 @@ class Layer(Protocol):
     variables: list[Variable]
     trainable_weights: list[Variable]
     non_trainable_weights: list[Variable]
+    non_trainable_variables: list[Variable]
     losses: list[tf.Tensor]
+    metrics: list[Any]
+    dtype_policy: Any
+    compute_dtype: str
+    supports_masking: bool
+    # What only some classes have.
+    kernel: Variable
+    recurrent_kernel: Variable
+    embeddings: Variable
+    bias: Variable | None
+    gamma: Variable | None
+    beta: Variable | None
+    moving_mean: Variable
+    moving_variance: Variable
+    axis: Any
+    filters: int
+    kernel_size: Sequence[int]
+    groups: int
+    equation: str
+    partial_output_shape: Sequence[int]
+    target_shape: Sequence[int]
+    state_size: Any
+    max_value: float | None
+    threshold: float
+    function: Callable[..., Nest]
+    symbol: str | None
+    cell: "Layer"
+    layer: "Layer"
+    forward_layer: "Layer"
+    backward_layer: "Layer"
 
     def __call__(self, *args: Any, **kwargs: Any) -> Nest: ...
-
-    def __getattr__(self, name: str) -> Any:
-        """What only some classes have, such as `kernel` or `gamma`."""
 
     def call(self, *args: Any, **kwargs: Any) -> Nest: ...
 
@@ -55,14 +85,20 @@ class Layer(Protocol):
 
     def count_params(self) -> int: ...
 
+    def compute_output_shape(self, input_shape: Nest) -> Nest: ...
+
+    def compute_mask(self, inputs: Nest, mask: Nest) -> Nest: ...
+
+    def get_weights(self) -> list[np.ndarray]: ...
+
+    def set_weights(self, weights: Sequence[np.ndarray]) -> None: ...
+
 
 class Optimizer(Protocol):
     """An optimizer, or a loss-scaling wrapper of one."""
 
     iterations: Variable
-
-    def __getattr__(self, name: str) -> Any:
-        """What differs between the libraries."""
+    learning_rate: Variable
 
     def get_config(self) -> dict[str, Any]: ...
 
@@ -76,10 +112,29 @@ class Model(Layer, Protocol):
     layers: list[Layer]
     optimizer: Optimizer
     distribute_strategy: tf.distribute.Strategy
-    train_function: object
-    test_function: object
+    steps_per_execution: int
+    test_function: Callable[..., Any] | None
+    inputs: list[Nest]
+    outputs: list[Nest]
+    loss: Any
+    run_eagerly: bool
+    jit_compile: bool
+    stop_training: bool
 
     def compile(self, **arguments: Any) -> None: ...
+
+    def train_step(self, batch: Nest) -> Nest: ...
+
+    def test_step(self, batch: Nest) -> Nest: ...
+
+    def evaluate(self, x: tf.data.Dataset, **arguments: Any) -> dict[str, Any]: ...
+
+    def get_metrics_result(self) -> dict[str, Any]: ...
+
+    def save_spec(self, dynamic_batch: bool = True) -> Any:
+        """Only tf_keras has this."""
+
+    def reset_metrics(self) -> None: ...
 
     def save(self, path: Any) -> None: ...
 
@@ -95,120 +150,3 @@ class Step(NamedTuple):
     args: Sequence[Any]
     kwargs: dict[str, Any]
     outputs: Sequence[Any]
-
-
-class Copying(Protocol):
-    """The modules `keras_copying` and `tf_keras_copying`. The former has the docstrings."""
-
-    @property
-    def SYMBOLIC(self) -> Any: ...
-
-    @property
-    def OPERATION(self) -> Any: ...
-
-    @property
-    def OPTIMIZER(self) -> Any: ...
-
-    @property
-    def BUILD_SHAPES(self) -> str: ...
-
-    def is_state(self, thing: object) -> bool: ...
-
-    def attributes(self, layer: Layer) -> dict[str, Any]: ...
-
-    def restart(self, twin: Layer, has_new_inputs: bool) -> None: ...
-
-    def copy_variable(
-        self, weight: Any, values: np.ndarray, autocast: bool = False
-    ) -> Variable: ...
-
-    def set_policy(self, twin: Layer, policy: str) -> None: ...
-
-    def steps(self, graph: Model) -> list[Step]: ...
-
-    def step_of(self, tensor: Any) -> Step | None: ...
-
-    def connect(self, twin: Model, model: Model, copy: Callable[[Nest], Nest]) -> None: ...
-
-    def attach(self, twin: Layer, name: str, sublayer: Layer) -> None: ...
-
-    def set_arguments(self, operation: Layer, changes: dict[str, Any]) -> None: ...
-
-    def is_saving_h5(self) -> bool: ...
-
-    def building_at_once(self) -> contextlib.AbstractContextManager[None]: ...
-
-    def symbolic(self, spec: tf.TensorSpec) -> Any: ...
-
-    def build_shapes(self, layer: Layer) -> Sequence[Any]: ...
-
-
-class KerasLibrary(Protocol):
-    """The modules `keras_internals` and `tf_keras_internals`. The former has the docstrings."""
-
-    @property
-    def LIBRARY(self) -> Any: ...
-
-    @property
-    def TITLE(self) -> str: ...
-
-    @property
-    def APPLICATION_LAYERS(self) -> Sequence[type]: ...
-
-    @property
-    def COPYING(self) -> Copying: ...
-
-    def layer_graph(self, layer: Layer) -> Model | None: ...
-
-    def replay(self, model: Model, inputs: Nest, call: LayerCaller) -> Any: ...
-
-    def invoke(self, layer: Layer, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any: ...
-
-    def input_structure(self, model: Model) -> Any: ...
-
-    def input_like(self, original: Any, shape: Sequence[int | None]) -> Any: ...
-
-    def flatten_layers(self, layer: Layer, recursive: bool) -> Iterable[Layer]: ...
-
-    def stateless(
-        self,
-    ) -> contextlib.AbstractContextManager[Any]: ...
-
-    def compile_arguments(self, model: Model) -> dict[str, Any] | None: ...
-
-    def compute_loss(self, model: Model, *data: Any, training: bool) -> tf.Tensor: ...
-
-    def loss_on_host(
-        self, model: Model, x: Nest, y: Nest, predictions: Nest, sample_weight: Nest
-    ) -> tf.Tensor: ...
-
-    def minimize(
-        self,
-        optimizer: Optimizer,
-        loss: tf.Tensor,
-        weights: Sequence[Variable],
-        tape: tf.GradientTape,
-        watched: Sequence[tf.Variable] = (),
-    ) -> list[tf.Tensor | None]: ...
-
-    def build_training_state(self, model: Model, batch: Any) -> None: ...
-
-    def forget_losses(self, model: Model) -> None: ...
-
-    def set_extra_loss(
-        self, model: Model, key: object, loss: Callable[[], tf.Tensor] | None
-    ) -> None: ...
-
-    def fresh_optimizer(self, optimizer: Optimizer, twins: WeightPairs = ()) -> Optimizer: ...
-
-    def build_optimizer(self, optimizer: Optimizer, weights: Sequence[Variable]) -> None: ...
-
-    def optimized_weights(self, optimizer: Optimizer, model: Model) -> list[Variable]: ...
-
-    def optimizer_variables(self, optimizer: Optimizer) -> list[Variable]: ...
-
-    def copy_python_state(self, source: Optimizer, target: Optimizer) -> None: ...
-
-    def stand_in(self, value: Any, name: str, weight: Variable) -> Variable: ...
-
-    def unwrapped(self, weight: Variable) -> tf.Variable: ...

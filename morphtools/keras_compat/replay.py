@@ -5,32 +5,32 @@ import inspect
 from collections.abc import Callable
 from typing import Any
 
-from morphtools.keras_compat import libraries, operations
-from morphtools.keras_compat.protocols import Layer, Model
+from morphtools.keras_compat import attribute_guard, libraries, operations
+from morphtools.keras_compat.protocols import Layer, Model, Nest
 
 # Stands in for a layer: takes it, its path, and its positional and keyword arguments.
-Visitor = Callable[[Any, str, tuple[Any, ...], dict[str, Any]], Any]
+Visitor = Callable[[Layer, str, tuple[Any, ...], dict[str, Any]], Nest]
 
 
-def invoke(layer: Layer, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+def invoke(layer: Layer, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Nest:
     """The visitor that only calls the layer."""
     return libraries.of(layer).invoke(layer, args, kwargs)
 
 
 def run(
     model: Model,
-    inputs: Any,
+    inputs: Nest,
     visit: Visitor = invoke,
-    visit_nested: Callable[[Any, Any], None] = lambda model, inputs: None,
+    visit_nested: Callable[[Model, Nest], None] = lambda model, inputs: None,
     training: bool = False,
     prefix: str = "",
-) -> Any:
+) -> Nest:
     """Runs a model layer by layer, into nested models, and by default in inference mode.
 
     A model that is written as code is visited as one layer.
     """
 
-    def call(layer: Layer, *args: Any, **kwargs: Any) -> Any:
+    def call(layer: Layer, *args: Any, **kwargs: Any) -> Nest:
         if libraries.is_layer_graph(layer):
             given = args[0] if args else kwargs["inputs"]
             visit_nested(layer, given)
@@ -39,7 +39,8 @@ def run(
             # Said even in inference: an augmentation layer augments unless it is told not to.
             is_held_off = kwargs.get("training") is False
             kwargs["training"] = training and not is_held_off
-        return visit(layer, prefix + layer.name, args, kwargs)
+        with attribute_guard.restored(layer):
+            return visit(layer, prefix + layer.name, args, kwargs)
 
     if not libraries.is_layer_graph(model):
         return call(model, inputs)

@@ -1,1 +1,1 @@
-"""One cut of a model, and its result."""
+"""`Pruner` and `prune`: measure, select, cut and refit, with no training."""

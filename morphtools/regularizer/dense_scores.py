@@ -10,6 +10,7 @@ import functools
 import numpy as np
 import tensorflow as tf
 
+from morphtools.costs.cost import Cost, DenseForm
 from morphtools.selection.analysis import WeightAnalysis
 from morphtools.selection.scores import Reading, Source
 
@@ -35,6 +36,7 @@ class ScorePlan:
 
     Attributes:
         order: The groups, in the order of the vectors of a `Snapshot`.
+        fixed: The sizes of the groups that can't be pruned, and 0 for the others.
     """
 
     def __init__(self, analysis: WeightAnalysis) -> None:
@@ -49,8 +51,14 @@ class ScorePlan:
         for group in analysis.prunable:
             self.buckets[depths[group], self.sizes[group]].append(group)
         self.order = [group for groups in self.buckets.values() for group in groups]
+        self.fixed = np.array(self.sizes)
+        self.fixed[self.order] = 0
         families = analysis.channels.families[self.order]
         self.families = Families(families) if len(set(families)) < len(families) else None
+
+    def form(self, cost: Cost) -> DenseForm:
+        """Prepares the constants of a cost, for snapshots of this plan."""
+        return cost.dense_form(self.order, self.fixed)
 
 
 class Snapshot:

@@ -4,11 +4,9 @@ With n the alive count and r the sum of scores of each group, the term is the fi
 the cost along r: gradient(n) . r.
 """
 
-import numpy as np
 import tensorflow as tf
 
 from morphtools._util import variable_handles
-from morphtools.costs.cost import Cost, DenseForm
 from morphtools.regularizer.dense_scores import ScorePlan, Snapshot
 from morphtools.selection.analysis import WeightAnalysis
 
@@ -19,7 +17,7 @@ class DenseTerm:
     def __init__(self, analysis: WeightAnalysis) -> None:
         self._graph = analysis.ranking.v1_graph
         self._plan = ScorePlan(analysis)
-        self._form = dense_form(analysis.cost, self._plan)
+        self._form = self._plan.form(analysis.cost)
 
     def cost(self) -> tf.Tensor:
         """Returns the cost of the channels that are alive."""
@@ -31,15 +29,3 @@ class DenseTerm:
         with variable_handles.entered(self._graph), tf.name_scope("morphtools_term"):
             snapshot = Snapshot(self._plan)
             return self._form.term(snapshot.alive_counts, snapshot.score_sums)
-
-
-def dense_form(cost: Cost, plan: ScorePlan) -> DenseForm:
-    """Prepares the constants of a cost, for snapshots of this plan."""
-    return cost.dense_form(plan.order, fixed_counts(plan))
-
-
-def fixed_counts(plan: ScorePlan) -> np.ndarray:
-    """Returns the sizes of the groups that can't be pruned, and 0 for the others."""
-    fixed = np.array(plan.sizes)
-    fixed[plan.order] = 0
-    return fixed

@@ -17,7 +17,7 @@ from morphtools.options import parse_options
 from morphtools.regularizer.dense_term import DenseTerm
 from morphtools.regularizer.watchdog import Watchdog
 from morphtools.selection import budgets, masks
-from morphtools.selection.analysis import Frozen, WeightAnalysis, by_weights
+from morphtools.selection.analysis import Frozen, WeightAnalysis, by_weights, keys_at_worst
 from morphtools.surgery import holds
 
 
@@ -140,6 +140,9 @@ class Regularizer(JsonState):
     def identity(self) -> dict[str, Any]:
         return self._analysis.identity()
 
+    def optional_keys(self) -> list[str]:
+        return keys_at_worst(self.identity())
+
     def state(self) -> dict[str, Any]:
         is_number = isinstance(self._strength, numbers.Real)
         return {"strength": float(self._strength) if is_number else None}
@@ -181,10 +184,15 @@ class Regularizer(JsonState):
         trainable = {id(libraries.unwrapped(w)) for w in self._model.trainable_weights}
         scoring = self._analysis.ranking.scoring
         if not any(id(source.weight.variable) in trainable for source in scoring.sources):
-            raise MorphtoolsError(
-                f"No {scoring.needs} of model {self._model.name!r} is trainable, so the term would "
-                "have no effect. Set trainable=True on the layers that should shrink."
-            )
+            raise untrainable(scoring.needs, self._model.name)
+
+
+def untrainable(needs: str, name: str) -> MorphtoolsError:
+    """Returns the error for a model whose scores are all frozen."""
+    return MorphtoolsError(
+        f"No {needs} of model {name!r} is trainable, so the term would have no effect. Set "
+        "trainable=True on the layers that should shrink."
+    )
 
 
 def parts_of(regularizer: Regularizer) -> tuple[Any, WeightAnalysis]:

@@ -3,14 +3,14 @@
 import functools
 import warnings
 import weakref
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
 
 import numpy as np
 import tensorflow as tf
 
 from morphtools._util import tf_internals, variable_handles
 from morphtools.keras_compat import keras_internals
+from morphtools.keras_compat.protocols import Layer
 
 # Eager updates to allow for a loop that applies the term only now and then.
 _PATIENCE = 3
@@ -25,7 +25,7 @@ class Watchdog:
         weights: Those that the term would move.
     """
 
-    def __init__(self, model: Any, weights: Sequence[tf.Variable]) -> None:
+    def __init__(self, model: Layer | None, weights: Sequence[tf.Variable]) -> None:
         self._model, self._weights = model, weights
         self._is_watching = self._is_settled = False
         self._last: np.ndarray | None = None
@@ -52,7 +52,7 @@ class Watchdog:
             return term
 
         @tf.custom_gradient
-        def marker(value: tf.Tensor) -> tuple[tf.Tensor, Any]:
+        def marker(value: tf.Tensor) -> tuple[tf.Tensor, Callable[[tf.Tensor], tf.Tensor]]:
             def backward(gradient: tf.Tensor) -> tf.Tensor:
                 self._settle()
                 return gradient

@@ -9,11 +9,13 @@ from markupsafe import Markup
 
 from morphtools._util import files, tables
 from morphtools.errors import MorphtoolsError
-from morphtools.pruning.result import Result, curve_table, summary_table
 from morphtools.report import charts
 from morphtools.report.cpu_latency import Latency
+from morphtools.report.result import Result, curve_table, remarks, summary_table
 
 NAME = "report.html"
+# In the history of a command, in place of "val_" for figures of the training data.
+FITTED = "fitted_"
 
 # In a history, but no measure of the model's quality.
 _STEERING = ("cost", "strength", "penalty")
@@ -27,7 +29,6 @@ class Course:
         costs: Steps, each with the cost from then on. Empty if nothing was trained.
         scores: What ranked each channel, and infinity for those that cannot be pruned.
         keep: The mask of channels that stayed.
-        data: What the result's metrics were measured on.
     """
 
     model_name: str
@@ -37,8 +38,6 @@ class Course:
     scores: np.ndarray
     keep: np.ndarray
     latency: Latency
-    params_before: int | None = None
-    data: str = "validation"
 
 
 def is_report(path: files.Location) -> bool:
@@ -57,7 +56,7 @@ def check_place(folder: str) -> None:
 
 def write(folder: str, result: Result, course: Course) -> None:
     """Writes the page into a folder."""
-    summary = summary_table(result, course.unit, course.params_before, course.data)
+    summary = summary_table(result, course.unit)
     if course.latency.seconds:
         before, after = (1000 * each for each in course.latency.seconds)
         label = f"CPU latency, batch of {course.latency.batch_size} (ms)"
@@ -72,11 +71,12 @@ def write(folder: str, result: Result, course: Course) -> None:
         result=result,
         course=course,
         summary=Markup(tables.html(summary)),
+        remarks=remarks(result),
         curve=Markup(tables.html(curve_table(result)) if result.curve else ""),
         figures=[
             _cost_chart(result, course) if course.costs else "",
             _curve_chart(result) if result.curve else "",
-            *_metric_charts(result, course.data),
+            *_metric_charts(result),
             charts.histogram("Channels by score", course.score_name, spread),
         ],
     )
@@ -94,22 +94,25 @@ def _cost_chart(result: Result, course: Course) -> Markup:
 
 def _curve_chart(result: Result) -> Markup:
     points = [(100 * each.share, each.metrics[result.metric]) for each in result.curve]
-    chosen = 100 * result.cost_after / result.cost_before, result.metrics_after[result.metric]
+    reported = {**result.fidelity, **result.metrics_after}
+    chosen = 100 * result.cost_after / result.cost_before, reported[result.metric]
     return charts.lines(result.metric, "cost, in percent", {"tried": points, "chosen": [chosen]})
 
 
-def _metric_charts(result: Result, data: str) -> list[Markup]:
+def _metric_charts(result: Result) -> list[Markup]:
     history, before = result.history, result.metrics_before
-    evaluated = data if data == "validation" else "after each epoch"
+    evaluated = "validation" if result.evaluated_on == "validation" else "after each epoch"
 
     def by_epoch(name: str) -> list[tuple[float, float]]:
         return [(epoch, logs[name]) for epoch, logs in enumerate(history, 1) if name in logs]
 
     def chart(name: str) -> Markup:
-        series = {"training": by_epoch(name), evaluated: by_epoch(f"val_{name}")}
+        after = by_epoch(f"val_{name}") or by_epoch(f"{FITTED}{name}")
+        series = {"training": by_epoch(name), evaluated: after}
         if name in before:
             series["given model"] = [(0, before[name]), (len(history), before[name])]
         return charts.lines(name, "epoch", series)
 
-    names = dict.fromkeys(name.removeprefix("val_") for logs in history for name in logs)
+    keys = (key for logs in history for key in logs)
+    names = dict.fromkeys(key.removeprefix("val_").removeprefix(FITTED) for key in keys)
     return [chart(name) for name in names if name not in _STEERING]

@@ -1,17 +1,19 @@
 """Times one model, its cuts and its ops on the chosen runtime, and remembers the times."""
 
+import contextlib
+import dataclasses
 import functools
 import math
 import numbers
-import sys
 import time
 from collections.abc import Callable, Mapping, Sequence
 
 import tensorflow as tf
 
-from morphtools.errors import MorphtoolsError, abridge, look_up, sentence
+from morphtools._util.progress_bar import ProgressBar
+from morphtools.errors import MorphtoolsError, look_up
 from morphtools.frontend.keras_adapter import KerasGraph
-from morphtools.graph.flat import FlatGraph, all_nodes
+from morphtools.graph.flat import FlatGraph
 from morphtools.keras_compat.protocols import Model
 from morphtools.options import Options
 from morphtools.runtimes import probes, program, stopwatch, table
@@ -29,6 +31,19 @@ _PROGRAMS_AT_ONCE = 24
 _SECONDS_BETWEEN_LINES = 10
 
 
+@dataclasses.dataclass(frozen=True)
+class TimedRun:
+    """What a run that can be resumed hands to its bench.
+
+    Attributes:
+        original: The model to compare with. The one that is analysed may have had gates put in.
+        timings: Every timing that the run has used. It grows, and goes into the checkpoints.
+    """
+
+    original: Model
+    timings: dict[str, list[float]]
+
+
 class Bench:
     """Measures on the runtime of `options`.
 
@@ -39,51 +54,58 @@ class Bench:
         key: What tells this model from others, whatever its weights.
 
     Attributes:
-        runtime: None for a user's function, which can time only whole models.
+        runtime: None where only whole models can be timed, as by a user's function.
     """
 
-    def __init__(self, graph: FlatGraph, options: Options, key: str) -> None:
+    def __init__(
+        self, graph: FlatGraph, options: Options, key: str, run: TimedRun | None = None
+    ) -> None:
         self._graph, self._options = graph, options
+        self.say = ProgressBar(options.verbose).say
         self._own_times: list[float] = []
         self.runtime: Runtime | None = None
-        if callable(options.runtime):
+        self.description: str
+        self._clock: stopwatch.Clock | None = None
+        self._files = options.runtime if isinstance(options.runtime, program.Files) else None
+        if self._files is not None:
+            self.description, self._clock, self.runtime = self._files.describe()
+        elif callable(options.runtime):
             self.description = f"the runtime {getattr(options.runtime, '__name__', 'given')}"
-            self._cache = table.Table(None)
         else:
             self.runtime = look_up("runtime", options.runtime, RUNTIMES)(options)
-            self.description = self.runtime.description
+            self.description, self._clock = self.runtime.description, self.runtime.clock
+        self._cache = table.Table(None)
+        if self.runtime is not None:
             self._cache = table.cached(self.description, self.runtime.versions)
             if options.inference_batch > 1:
                 self.description += f", batch {options.inference_batch}"
         self._key = key
-        run = options.timed_run
         self._model = run.original if run else getattr(graph, "model", None)
         self._record = run.timings if run else {}
 
-    def say(self, text: str) -> None:
-        """Shows a line of progress."""
-        if self._options.verbose:
-            print(text, file=sys.stderr, flush=True)
+    @property
+    def times_files(self) -> bool:
+        """Whether whole models are timed as the files that ship."""
+        return self._files is not None
 
     def whole(self) -> Reading:
         """Returns the model's seconds."""
 
         def measure() -> Reading:
             self.say(f"Timing {self._graph.name!r} on {self.description}.")
-            if self.runtime is not None:
-                return stopwatch.seconds(self._original, self.runtime.clock)
+            if self._clock is not None:
+                return stopwatch.seconds(self._original, self._clock)
             self._own_times.append(self._ask(self._model))
             return Reading(self._own_times[0], 0)
 
         return self._recorded([], measure)
 
-    def share(self, counts: Sequence[int], build: Callable[[], Model]) -> Reading:
+    def share(self, counts: Sequence[int | str], build: Callable[[], Model]) -> Reading:
         """Returns the time of the cut to these counts, as a share of the model's."""
 
         def measure() -> Reading:
-            if self.runtime is not None:
-                call = self._prepared(build())
-                return stopwatch.ratio(call, self._original, self.runtime.clock)
+            if self._clock is not None:
+                return stopwatch.ratio(self._prepared(build()), self._original, self._clock)
             taken = self._ask(build())
             # The original runs once before the first cut, and once after it.
             while len(self._own_times) < 2:
@@ -130,7 +152,7 @@ class Bench:
             return []  # The whole model runs, so this op only does not run apart from it.
 
     def _time_together(self, waiting: Mapping[str, list[Call]]) -> dict[str, list[float]]:
-        """Times ops beside a yardstick, so that they compare with those of a quieter day."""
+        """Times ops beside a fixed reference op, which cancels the machine's changing load."""
         assert self.runtime is not None
         calls = [*self._yardsticks, *(call for each in waiting.values() for call in each)]
         empty, yardstick, *times = stopwatch.side_by_side(calls, self.runtime.clock).tolist()
@@ -149,24 +171,19 @@ class Bench:
 
     @functools.cached_property
     def _original(self) -> Call:
-        return self._prepared(self._model)
+        return self._prepared(None if self._files else self._model)
 
     def _prepared(self, model: Model | None) -> Call:
+        if self._files is not None:
+            return self._files.prepare_model(model)
         assert self.runtime is not None
-        graph = self._graph
-        try:
-            return self.runtime.prepare(
-                program.of_model(graph, self._options.inference_batch, model)
-            )
-        except Unsupported as error:
-            layers = {node.op.type: node.layer for node in reversed([*all_nodes(graph.nodes)])}
-            ops = [f"{op} in {layers[op]!r}" if op in layers else op for op in error.ops]
-            raise MorphtoolsError(
-                f"Model {graph.name!r} does not run on {self.description}"
-                f"{f', because of {abridge(ops)}' if ops else ''}: {sentence(error)} Replace what "
-                "it cannot take, choose another runtime, or pass as runtime a function of your own "
-                "from a model to its seconds."
-            ) from error
+        way_out = (
+            "Replace what it cannot take, choose another runtime, or pass as runtime a function "
+            "of your own from a model to its seconds."
+        )
+        with program.explained(self._graph, self.description, contextlib.nullcontext(), way_out):
+            batch = self._options.inference_batch
+            return self.runtime.prepare(program.of_model(self._graph, batch, model))
 
     def _ask(self, model: Model | None) -> float:
         if not isinstance(self._graph, KerasGraph):
@@ -183,7 +200,7 @@ class Bench:
             )
         return float(taken)
 
-    def _recorded(self, counts: list[int], measure: Callable[[], Reading]) -> Reading:
+    def _recorded(self, counts: list[int | str], measure: Callable[[], Reading]) -> Reading:
         name = table.digest([self.description, self._key, counts])
         if name not in self._record:
             self._record[name] = list(measure())

@@ -18,7 +18,7 @@ from morphtools._util import tf_internals
 from morphtools.errors import MorphtoolsError, first_line
 from morphtools.options import Options
 from morphtools.runtimes import stopwatch
-from morphtools.runtimes.program import Program, Unsupported, example
+from morphtools.runtimes.program import ConcreteFunction, Program, Unsupported, example
 
 # A weight of this many entries is converted as one repeated number.
 _LARGE = 2**14
@@ -35,6 +35,11 @@ class LiteRt:
                 f'runtime="litert" needs the package ai-edge-litert ({first_line(error)}). '
                 "Install it, or the litert extra of morphtools."
             ) from error
+        if not hasattr(tf, "lite"):
+            raise MorphtoolsError(
+                f"TensorFlow {tf.__version__} has no tf.lite, whose converter makes LiteRT's "
+                "files. Install a TensorFlow that has it, such as 2.20, or use ONNX."
+            )
         self._interpreter, self._threads = Interpreter, int(options.threads or 1)
         self.description = f"LiteRT with {self._threads} thread{'s' * (self._threads > 1)}"
         self.versions: Mapping[str, str] = {
@@ -43,39 +48,63 @@ class LiteRt:
         }
         self.clock = stopwatch.thread_clock() if self._threads == 1 else time.perf_counter
 
+    @classmethod
+    def on(cls, threads: int) -> "LiteRt":
+        """Returns the runtime with this many threads."""
+        return cls(Options(runtime="litert", threads=threads))
+
+    def open(self, content: bytes) -> Any:
+        """Returns an interpreter that is ready for its inputs."""
+        interpreter = self._interpreter(model_content=content, num_threads=self._threads)
+        interpreter.allocate_tensors()
+        return interpreter
+
     def prepare(self, program: Program) -> Callable[[], object]:
         function = program.trace()
-        with _silenced():
-            try:
-                content = convert(function)
-                interpreter = self._interpreter(model_content=content, num_threads=self._threads)
-                interpreter.allocate_tensors()
-                for each in interpreter.get_input_details():
-                    values = example(each["shape"], np.dtype(each["dtype"]))
-                    interpreter.set_tensor(each["index"], values)
-                interpreter.invoke()
-            except Exception as error:  # The converter's own error derives from nothing else.
-                ops = re.findall(r"'tf\.(\w+)' op", str(error))
-                cause = re.search(r"error: (.+)", str(error))
-                raise Unsupported(
-                    first_line(cause[1] if cause else error), list(dict.fromkeys(ops))
-                ) from error
+        with failures():
+            interpreter = self.open(self.convert(function))
+            for each in interpreter.get_input_details():
+                values = example(each["shape"], np.dtype(each["dtype"]))
+                interpreter.set_tensor(each["index"], values)
+            interpreter.invoke()
         return interpreter.invoke
 
+    def convert(self, function: ConcreteFunction) -> bytes:
+        """Returns a flatbuffer that takes as long as the function."""
+        return convert(function)
 
-def convert(function: Any) -> bytes:
+
+@contextlib.contextmanager
+def failures() -> Iterator[None]:
+    """Keeps the converter and the interpreter quiet, and turns their errors into `Unsupported`."""
+    with silenced():
+        try:
+            yield
+        except (MorphtoolsError, Unsupported):
+            raise
+        except Exception as error:  # The converter's own error derives from nothing else.
+            ops = list(dict.fromkeys(re.findall(r"'tf\.(\w+)' op", str(error))))
+            cause = re.search(r"error: (.+)", str(error))
+            raise Unsupported(first_line(cause[1] if cause else error), ops) from error
+
+
+def convert(function: ConcreteFunction) -> bytes:
     """Returns a flatbuffer with the ops of a concrete function, but not with its weights."""
+    made = converter_of(function)
+    tf_internals.keep_weights_outside_flatbuffer(made)
+    return made.convert()
+
+
+def converter_of(function: ConcreteFunction) -> Any:
+    """Returns the converter that `convert` uses."""
     graph, definition = function.graph, function.graph.as_graph_def()
     if definition.library.function or not _freeze(definition, graph):
-        converter = tf.lite.TFLiteConverter.from_concrete_functions([function])
-    else:
-        inputs = graph.inputs[: len(graph.inputs) - len(graph.internal_captures)]
-        converter = tf.compat.v1.lite.TFLiteConverter(definition, inputs, graph.outputs)
-    tf_internals.keep_weights_outside_flatbuffer(converter)
-    return converter.convert()
+        return tf.lite.TFLiteConverter.from_concrete_functions([function])
+    inputs = graph.inputs[: len(graph.inputs) - len(graph.internal_captures)]
+    return tf.compat.v1.lite.TFLiteConverter(definition, inputs, graph.outputs)
 
 
-def _freeze(definition: Any, graph: Any) -> bool:
+def _freeze(definition: tf.compat.v1.GraphDef, graph: tf.Graph) -> bool:
     """Turns variables into constants, unless some op does more than read them.
 
     The converter would do so itself, but spends most of its time on copying weights, whose values
@@ -111,7 +140,7 @@ def _freeze(definition: Any, graph: Any) -> bool:
 
 
 @contextlib.contextmanager
-def _silenced() -> Iterator[None]:
+def silenced() -> Iterator[None]:
     """Hides the lines that each conversion logs from C++, whatever the log level."""
     sys.stderr.flush()
     saved = os.dup(2)

@@ -1,18 +1,21 @@
 """What a runtime runs, and what every runtime offers."""
 
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple, Protocol
+import contextlib
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple, Protocol, TypeAlias, runtime_checkable
 
 import keras
 import numpy as np
 import tensorflow as tf
 
-from morphtools.errors import MorphtoolsError
+from morphtools._util import tf_internals
+from morphtools.errors import MorphtoolsError, abridge, sentence
 from morphtools.frontend.keras_adapter import KerasGraph
-from morphtools.graph.flat import FlatGraph
-from morphtools.graph.runner import Runner
+from morphtools.graph.flat import FlatGraph, Shape, all_nodes
 from morphtools.keras_compat import libraries, replay
 from morphtools.keras_compat.protocols import Model
+
+ConcreteFunction: TypeAlias = tf.types.experimental.ConcreteFunction
 
 
 class Program(NamedTuple):
@@ -21,10 +24,10 @@ class Program(NamedTuple):
     function: Callable[..., Any]
     specs: Sequence[tf.TensorSpec]
 
-    def trace(self, xla: bool = False) -> Any:
+    def trace(self, xla: bool = False) -> ConcreteFunction:
         """Returns it as a concrete function."""
 
-        def traced(autograph: bool) -> Any:
+        def traced(autograph: bool) -> ConcreteFunction:
             function = tf.function(self.function, autograph=autograph, jit_compile=xla)
             return function.get_concrete_function(*self.specs)
 
@@ -47,6 +50,31 @@ class Unsupported(Exception):
         self.ops = ops
 
 
+@contextlib.contextmanager
+def explained(
+    graph: FlatGraph,
+    runtime: str,
+    inner: contextlib.AbstractContextManager[None],
+    way_out: str = "Replace what it cannot take, or choose another kind of file.",
+) -> Iterator[None]:
+    """Runs a block in `inner`, and words an `Unsupported` with the ops and layers at fault."""
+    try:
+        with inner:
+            yield
+    except Unsupported as error:
+        nodes = [*all_nodes(graph.nodes)]
+        # A converter trips over a lookup table's handle, and so blames no op that reads it.
+        tables = [node.op.type for node in nodes if node.op.type.startswith("LookupTable")]
+        blamed = [op for op in error.ops if op != "Placeholder"]
+        layers = {node.op.type: node.layer for node in reversed(nodes)}
+        ops = [f"{op} in {layers[op]!r}" if op in layers else op for op in blamed or tables]
+        because = f", because of {abridge(dict.fromkeys(ops))}" if ops else ""
+        cause = "It holds no lookup tables." if tables and not blamed else sentence(error)
+        raise MorphtoolsError(
+            f"Model {graph.name!r} does not run on {runtime}{because}: {cause} {way_out}"
+        ) from error
+
+
 class Runtime(Protocol):
     """Runs programs on this machine.
 
@@ -62,6 +90,17 @@ class Runtime(Protocol):
 
     def prepare(self, program: Program) -> Callable[[], object]:
         """Returns a call that runs the program to its end, warmed up. Raises `Unsupported`."""
+
+
+@runtime_checkable
+class Files(Protocol):
+    """Times whole models as the files that they become, which takes their real weights."""
+
+    def describe(self) -> tuple[str, Callable[[], float], Runtime | None]:
+        """Returns a description, a clock, and what times single ops in the same way, if any."""
+
+    def prepare_model(self, model: Model | None) -> Callable[[], object]:
+        """Returns a call that runs the file of a cut, or of the given model."""
 
 
 def example(shape: Sequence[int], dtype: np.dtype) -> np.ndarray:
@@ -105,8 +144,8 @@ def _of_function(graph: FlatGraph, batch: int) -> Program:
             "a SavedModel or a concrete function."
         )
     _check_batch(graph, batch, [v.tensor.shape[0] for v in inputs if v.tensor.shape.rank])
-    runner = Runner(graph)
-    function = runner.function(runner.graph.outputs or [value.tensor for value in outputs])
+    whole, feeds = inputs[0].tensor.graph, [value.tensor for value in inputs]
+    function = tf_internals.part_of(whole, feeds, whole.outputs or [v.tensor for v in outputs])
     specs = [_batched(value.shape or (), value.tensor.dtype, batch) for value in inputs]
     return Program(lambda *tensors: function(*tensors), specs)
 
@@ -119,5 +158,5 @@ def _check_batch(graph: FlatGraph, batch: int, declared: Sequence[int | None]) -
         )
 
 
-def _batched(shape: Any, dtype: tf.DType, batch: int) -> tf.TensorSpec:
+def _batched(shape: Shape, dtype: tf.DType, batch: int) -> tf.TensorSpec:
     return tf.TensorSpec((batch, *shape[1:])[: len(shape)], dtype)

@@ -3,22 +3,30 @@
 import contextlib
 import hashlib
 import json
-import math
 import os
 import pathlib
 import platform
 import re
 import warnings
 from collections.abc import Mapping
-from typing import Any
+from typing import Annotated, Literal
+
+import pydantic
 
 from morphtools._util import files
 from morphtools.errors import MorphtoolsError
 
 FORMAT, VERSION = "morphtools.timings", 1
+_Seconds = Annotated[float, pydantic.Field(ge=0, allow_inf_nan=False)]
 
 
-def digest(content: Any) -> str:
+class _Stored(pydantic.BaseModel):
+    format: Literal["morphtools.timings"]
+    version: Literal[1]
+    entries: dict[str, Annotated[list[_Seconds], pydantic.Field(min_length=1)]]
+
+
+def digest(content: object) -> str:
     """Returns a short name for anything that JSON can hold."""
     return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()[:20]
 
@@ -63,18 +71,16 @@ class Table:
     def _read(self) -> dict[str, list[float]]:
         if self._path is None or not files.exists(self._path):
             return {}
-        content = files.read_json(self._path)
-        if not isinstance(content, dict) or content.get("format") != FORMAT:
-            raise MorphtoolsError(f"{self._path} is no table of timings.")
-        if content.get("version") != VERSION:
-            raise MorphtoolsError(
-                f"{self._path} has version {content.get('version')!r}, and this morphtools reads "
-                f"up to {VERSION}."
-            )
-        entries = content.get("entries")
-        if not isinstance(entries, dict) or not all(map(_are_times, entries.values())):
-            raise MorphtoolsError(f"{self._path} has entries that are no times.")
-        return entries
+        try:
+            return _Stored.model_validate(files.read_json(self._path), strict=True).entries
+        except pydantic.ValidationError as error:
+            problem = error.errors()[0]
+            reasons = {
+                "version": f"has version {problem['input']!r}, and this morphtools reads up to 1",
+                "entries": "has entries that are no times",
+            }
+            reason = reasons.get(str(next(iter(problem["loc"]), "")), "is no table of timings")
+            raise MorphtoolsError(f"{self._path} {reason}.") from error
 
 
 def cached(runtime: str, versions: Mapping[str, str]) -> Table:
@@ -98,8 +104,3 @@ def _machine() -> dict[str, str]:
         "processor": f"{platform.machine()}, {processor or platform.processor()}",
         "cores": str(len(os.sched_getaffinity(0)) if has_affinity else os.cpu_count()),
     }
-
-
-def _are_times(numbers: Any) -> bool:
-    is_list = isinstance(numbers, list) and bool(numbers)
-    return is_list and all(type(n) in (int, float) and 0 <= n < math.inf for n in numbers)

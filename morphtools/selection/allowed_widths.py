@@ -39,7 +39,9 @@ class Widths:
     """
 
     def __init__(self, analysis: Analysis, target: Target, costs: Sequence[Cost]) -> None:
-        round_to, scores = int(target.round_to), analysis.scores()
+        # A budget out of reach is refused before any data is run.
+        known = np.zeros(analysis.channels.count) if analysis.ranking.needs_data else None
+        round_to, scores = int(target.round_to), analysis.scores(known)
         self._channels = channels = analysis.channels
         self._round_to, self._sizes = round_to, channels.sizes
         self._prunable = set(analysis.prunable)

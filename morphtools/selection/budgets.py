@@ -6,7 +6,7 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from morphtools.channels.channel_map import Axis
+from morphtools.channels.channel_map import Axis, size_at
 from morphtools.costs.cost import Cost
 from morphtools.errors import BudgetError, MorphtoolsError, amount
 from morphtools.selection.analysis import Analysis
@@ -50,6 +50,7 @@ def expand(
     analysis: Analysis, layers: Mapping[str, Axis | int], keep: np.ndarray, budget: float
 ) -> dict[str, int]:
     """Returns the widths after scaling what `keep` keeps by the largest factor that fits."""
+    analysis.check_bounded(analysis.cost_name, checked(budget))
     start = analysis.channels.counts(keep)
     advice = "Expanding only widens: raise the budget."
     full, lowest = analysis.full_cost, analysis.cost(start)
@@ -69,7 +70,4 @@ def expand(
         middle = (low + high) / 2
         low, high = (middle, high) if analysis.cost(scaled(middle)) <= target else (low, middle)
     counts = scaled(low)
-    return {
-        name: int(sum(counts[g] * n for g, n in width.runs)) if isinstance(width, Axis) else width
-        for name, width in layers.items()
-    }
+    return {name: size_at(width, counts) for name, width in layers.items()}

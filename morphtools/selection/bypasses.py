@@ -24,23 +24,25 @@ def find(network: Network, role: str) -> dict[int, str]:
                 scales.update(node.outputs)
             continue
         output = node.outputs[0]
+        groups = none.union(*(unscaled.get(each, none) for each in node.inputs))
         if node in mixing:
             for group in unscaled.get(mixing[node].data, none):
                 bypassing.setdefault(group, f"read by {node.layer!r} on a path with no {role}")
             unscaled[output] = groups_in(output)
         elif node.type in CONTRACTION_OPS:
             # What both operands leave unscaled counts in the sum, or in the result.
-            groups = none.union(*(unscaled.get(each, none) for each in node.inputs))
             for factor in node.inputs:
                 groups -= groups_in(factor) - unscaled.get(factor, none)
             for group in groups - groups_in(output):
                 bypassing.setdefault(group, f"read by {node.layer!r} on a path with no {role}")
             unscaled[output] = groups & groups_in(output)
+        elif node.type == "Sum" and (summed := groups_in(node.inputs[0]) - groups_in(output)):
+            for group in groups & summed:
+                bypassing.setdefault(group, f"read by {node.layer!r} on a path with no {role}")
+            unscaled[output] = groups - summed
         elif node.type in ("Split", "SplitV", "StridedSlice"):
-            groups = none.union(*(unscaled.get(each, none) for each in node.inputs))
             unscaled.update({part: groups & groups_in(part) for part in node.outputs})
         elif output in channels.values:
-            groups = none.union(*(unscaled.get(each, none) for each in node.inputs))
             if node.type in FUSED_NORM_OPS and node.inputs[1] in scales:
                 groups = none
             elif node.table is not None or (

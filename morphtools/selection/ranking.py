@@ -29,12 +29,16 @@ class Ranking(Protocol):
         threshold: A channel is dead when its score is not above this.
         compares_across_layers: Whether a score is the harm of removing the channel, on one scale
             for all layers. If not, scores count only against others of their layer.
+        needs_data: Whether it has no scores until examples have been run.
     """
 
     name: str
     threshold: float
     compares_across_layers: bool
-    coverage: Coverage
+    needs_data: bool
+
+    @property
+    def coverage(self) -> Coverage: ...
 
     def scores(self) -> np.ndarray:
         """Returns each channel's score now. Those outside `coverage` mean nothing."""

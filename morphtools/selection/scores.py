@@ -96,7 +96,9 @@ def kernel_sources(network: Network, measure: Measure) -> Scoring:
         for each in makers(network.products)
         if each.layout is not None and not each.layout.is_depthwise
     ]
-    stored += [(w, 1) for w in network.graph.weights if w.role in ("recurrent", "table")]
+    stored += [
+        (w, len(w.shape) - 1) for w in network.graph.weights if w.role in ("recurrent", "table")
+    ]
     sources = [
         Source(
             weight,
@@ -187,7 +189,7 @@ def scored_groups(scoring: Scoring) -> set[int]:
 
 def choose(network: Network, options: Options, mixes: bool) -> str:
     """Returns the score that suits a model. `mixes` allows different ones for different layers."""
-    free = network.made_groups - network.channels.frozen.keys()
+    free = network.exact_groups
     gamma, gate = (
         free & scored_groups(SCORES[n].find(network, options)) for n in ("gamma", "gate")
     )

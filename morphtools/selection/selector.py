@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from morphtools.costs.registry import COSTS
+from morphtools.errors import BudgetError
 from morphtools.selection import bottlenecks, budgets, masks
 from morphtools.selection.allowed_widths import Widths
 from morphtools.selection.analysis import Analysis
@@ -53,15 +53,26 @@ class Selector:
         self.widths = Widths(analysis, self.target, self._costs)
         self._looser: Selector | None = None
 
-    def limits(self) -> list[Limit]:
-        """Returns the limits that the budget stands for, once they are known to be reachable."""
+    def limits(self, saved: Sequence[float] = ()) -> list[Limit]:
+        """Returns the limits that the budget stands for, once they are known to be reachable.
+
+        Args:
+            saved: For each cost, what factoring can save beyond the channels.
+        """
         condition = self.target.describe_widths()
-        advice = f"Raise the budget, or free the frozen channels:{self._analysis.describe_frozen()}"
+        advice = "Raise the budget, or free what holds that cost:"
         limits = []
-        for name, cost in zip(self.target.costs, self._costs, strict=True):
-            full, lowest = cost(self._channels.sizes), cost(self.widths.floors)
+        for name, cost, more in itertools.zip_longest(self.target.costs, self._costs, saved):
+            full, lowest = cost(self._channels.sizes), cost(self.widths.floors) - (more or 0)
             given = self.target.budget_of(name)
-            most = budgets.absolute(given, full, COSTS[name].unit, lowest, condition, advice)
+            self._analysis.check_bounded(name, given)
+            unit = self._analysis.costs.kinds[name].unit
+            try:
+                most = budgets.absolute(given, full, unit, lowest, condition, advice)
+            except BudgetError as error:
+                analysis = self._analysis.variant(self._analysis.ranking, name, may_be_empty=True)
+                message = f"{error}{analysis.describe_lowest(self.widths.floors)}"
+                raise BudgetError(message, error.budget, error.lowest) from None
             limits.append(Limit(name, cost, full, min(most, full)))
         return limits
 

@@ -7,9 +7,11 @@ from collections.abc import Mapping
 from morphtools._util import amounts
 from morphtools.errors import MorphtoolsError, check_count
 
-# One budget, or one for each of several costs, by name. Text is a time, such as "8ms".
+# One budget, or one for each of several costs, by name. Text is such as "8ms" or "40MB".
 Budget = float | str | Mapping[str, float | str]
 
+# The size of a file, which only `prune` can tell.
+BYTES = "bytes"
 _IN_NANOSECONDS = ("time", "latency")
 
 
@@ -22,16 +24,21 @@ class Target:
         cost: What a single budget counts.
         round_to: Layers that shrink keep a multiple of this many channels.
         min_width: Layers that shrink keep at least this many channels.
+        factor: Whether layers may also be factored, where data ranks the channels. None leaves it
+            to the caller.
     """
 
     budget: Budget | None = None
     cost: str = "flops"
     round_to: int = 1
     min_width: int = 1
+    factor: bool | None = None
 
     def __post_init__(self) -> None:
         check_count("round_to", self.round_to)
         check_count("min_width", self.min_width)
+        if not isinstance(self.factor, bool | None):
+            raise MorphtoolsError(f"factor must be True or False, found {self.factor!r}.")
         if isinstance(self.budget, Mapping) and not self.budget:
             raise MorphtoolsError(
                 'Expected budgets such as {"flops": 0.5, "params": 0.4}, found none.'
@@ -43,11 +50,20 @@ class Target:
         """Returns the budget of one of `costs` as a number: a share, or in the cost's unit."""
         given = self.budget[cost] if isinstance(self.budget, Mapping) else self.budget
         try:
+            kind = "size"
+            size = amounts.byte_count(given)
+            kind = "time"
             time = amounts.nanoseconds(given)
         except ValueError as error:
-            raise MorphtoolsError(f"The budget {given!r} is no time: {error}.") from None
+            raise MorphtoolsError(f"The budget {given!r} is no {kind}: {error}.") from None
+        if size is not None and cost != BYTES:
+            raise MorphtoolsError(
+                f'The budget {given!r} is a size, but the cost is {cost!r}. Choose cost="bytes".'
+            )
+        if size is not None and size <= 1:
+            raise MorphtoolsError(f"A budget of bytes must be above 1, found {given!r}.")
         if time is None:
-            return checked(given)
+            return size or checked(given)
         if cost not in _IN_NANOSECONDS:
             raise MorphtoolsError(
                 f'The budget {given!r} is a time, but the cost is {cost!r}. Choose cost="time".'

@@ -12,11 +12,13 @@ from morphtools.options import Options
 from morphtools.selection.ranking import Coverage
 from morphtools.selection.scores import SCORES, ScoreKind
 
+_REFIT = "prune can cut them and refit, if it is given data= and no score"
+
 
 class WeightRanking:
     """A `Ranking` in which a channel scores the largest magnitude among its sources."""
 
-    compares_across_layers = False
+    compares_across_layers = needs_data = False
 
     def __init__(
         self, network: Network, score: str | ScoreKind, threshold: float | None, options: Options
@@ -28,7 +30,10 @@ class WeightRanking:
         self.threshold = kind.threshold if threshold is None else float(threshold)
         self.scoring = scoring = kind.find(network, options)
         groups = {group for source in scoring.sources for group in source.axis.groups}
-        self.coverage = Coverage(groups, scoring.needs, scoring.remedy, scoring.unreliable)
+        inexact = {g: f"{reason}: {_REFIT}" for g, reason in network.channels.inexact.items()}
+        self.coverage = Coverage(
+            groups, scoring.needs, scoring.remedy, scoring.unreliable | inexact
+        )
         self._network = network
         self._readings: list[tf.Tensor] = []
 

@@ -5,7 +5,7 @@ to the next layer's output goes into that layer's bias, or into the mean of the 
 it. This is exact unless the layer pads, and then the mean over all positions is folded.
 """
 
-import functools
+from collections.abc import Callable, Mapping
 
 import keras
 import numpy as np
@@ -13,10 +13,10 @@ import tensorflow as tf
 
 from morphtools.costs.network import Network
 from morphtools.frontend.keras_adapter import KerasGraph
-from morphtools.graph.flat import weight_behind
-from morphtools.graph.runner import Runner
+from morphtools.graph.flat import Node, Value, weight_behind
+from morphtools.graph.interpreter import Interpreter
 from morphtools.keras_compat.protocols import Nest
-from morphtools.surgery.offsets import Offset, Offsets
+from morphtools.surgery.offsets import Offsets
 from morphtools.surgery.surgery import Surgery
 from morphtools.surgery.weight_slices import take
 
@@ -28,40 +28,73 @@ def fold(network: Network[KerasGraph], removed: np.ndarray, inputs: Nest, surger
     """
     if not removed.any():
         return
-    runner, offsets = Runner(network.graph), Offsets(network.graph)
-    tensors, value_of = network.graph.tensors, network.graph.value_of
-    found: list[tuple[Offset, tf.Tensor]] = []
+    graph = network.graph
+    interpreter = Interpreter(graph)
+    with interpreter.graph.as_default():
+        found = steps(network, removed, Offsets(graph), graph.tensors, graph.value_of)
+    if not found:
+        return
+    values = interpreter.function([step for _, step in found])(keras.tree.flatten(inputs))
+    for (old, _), step in zip(found, values, strict=True):
+        # Made-up inputs may lie outside what the model can take.
+        finite = np.nan_to_num(step.numpy(), posinf=0, neginf=0)
+        part = take(finite, surgery.kept(old)).astype(old.dtype.as_numpy_dtype)
+        (new := surgery.copy_of(old)).assign(new.numpy() + surgery.scaled(old, part))
+
+
+def lost_inputs(network: Network, removed: np.ndarray) -> dict[Node, tuple[Value, np.ndarray]]:
+    """Returns the input of each product that sums over removed channels, and their mask on it."""
+    found = {}
+    for product in network.products:
+        if (at := product.layout) is None or product.is_channelwise:
+            continue
+        axis = network.channels.axis(at.data, at.data_axis)
+        if axis is not None and removed[axis.ids].any():
+            trailing = len(at.data.shape or ()) - 1 - at.data_axis
+            found[product.node] = at.data, removed[axis.ids].reshape([-1] + [1] * trailing)
+    return found
+
+
+def steps(
+    network: Network,
+    removed: np.ndarray,
+    offsets: Offsets,
+    tensors: Mapping[Value, tf.Tensor],
+    value_of: Callable[[tf.Tensor], Value | None] = lambda _: None,
+) -> list[tuple[tf.Variable, tf.Tensor]]:
+    """Returns each bias or mean with what to add to it, as new ops in the graph of `tensors`.
+
+    `value_of` is needed where a value has further tensors, as behind an identity.
+    """
+    found, lost = [], lost_inputs(network, removed)
     for product in network.products:
         at = product.layout
         # A quantizer does not keep zero at zero.
-        if at is None or product.is_channelwise or weight_behind(at.kernel) is None:
+        if at is None or product.node not in lost or weight_behind(at.kernel) is None:
             continue
-        axis = network.channels.axis(at.data, at.data_axis)
-        # Keras runs a grouped convolution in a function of its own, whose call is then repeated.
-        if (
-            axis is None
-            or not removed[axis.ids].any()
-            or not tensors.keys() >= {at.data, at.output}
-        ):
-            continue
-        mask = removed[axis.ids].reshape([-1] + [1] * (len(at.data.shape or ()) - 1 - at.data_axis))
         for offset in offsets.after(product.node):
-            if not all(node.outputs[0] in tensors for node in offset.path):
+            # Keras runs a grouped convolution in a function of its own, whose call is repeated.
+            path = [product.node, *offset.path]
+            if not tensors.keys() >= {at.data, *(node.outputs[0] for node in path)}:
                 continue
-            with runner.graph.as_default():
-                value, data = at.data, tensors[at.data]
-                added = data * tf.cast(mask, data.dtype)
-                for node in (product.node, *offset.path):
-                    output = tensors[node.outputs[0]]
-                    fed = [added if value_of(each) is value else each for each in output.op.inputs]
-                    value, added = node.outputs[0], runner.repeat(output, fed)
-                others = [i for i in range(len(value.shape or ())) if i not in offset.axes]
-                found.append((offset, tf.reduce_mean(tf.cast(added, tf.float64), others)))
-    if not found:
-        return
-    shifts = runner.function([mean for _, mean in found])(*keras.tree.flatten(inputs))
-    for (offset, _), shift in zip(found, shifts, strict=True):
-        old = offset.variable
-        part = take(shift.numpy().reshape(old.shape), surgery.kept(old)) * offset.sign / offset.uses
-        part = part.astype(old.dtype.as_numpy_dtype)
-        surgery.edit(surgery.copy_of(old), functools.partial(np.add, part))
+            value, mask = lost[product.node]
+            added = tensors[value] * tf.cast(mask, tensors[value].dtype)
+            for node in path:
+                output = tensors[node.outputs[0]]
+                fed = [
+                    added if each is tensors[value] or value_of(each) is value else each
+                    for each in output.op.inputs
+                ]
+                value, added = node.outputs[0], _repeated(output, fed)
+            others = [i for i in range(len(value.shape or ())) if i not in offset.axes]
+            step = tf.reduce_mean(tf.cast(added, tf.float64), others) * offset.sign / offset.uses
+            found.append((offset.variable, tf.reshape(step, offset.variable.shape)))
+    return found
+
+
+def _repeated(output: tf.Tensor, inputs: list[tf.Tensor]) -> tf.Tensor:
+    """Adds the op of a tensor once more, on other inputs, and returns the same output of it."""
+    op = output.graph.create_op(output.op.type, inputs, attrs=dict(output.op.node_def.attr))
+    found = op.outputs[output.value_index]
+    found.set_shape(output.shape)  # That of a call is not inferred.
+    return found

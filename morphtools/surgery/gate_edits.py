@@ -1,21 +1,18 @@
 """Puts gates into a Keras model, and folds them away again."""
 
-import functools
 from typing import Any
 
-import numpy as np
-
-from morphtools.channels.channel_map import ChannelMap
 from morphtools.costs.network import Network
 from morphtools.errors import MorphtoolsError
 from morphtools.frontend import keras_adapter
 from morphtools.frontend.keras_adapter import KerasGraph
-from morphtools.graph.flat import Value
+from morphtools.graph.flat import FlatGraph, Value
 from morphtools.keras_compat import gates, layer_kinds, libraries
 from morphtools.keras_compat.protocols import Layer, Model
 from morphtools.surgery import holds, obstacles, optimizer_state
-from morphtools.surgery.edits import Edit, Follower
-from morphtools.surgery.surgery import Surgery, copy
+from morphtools.surgery.plan import Edit, Follower
+from morphtools.surgery.planning import Shapes, plan
+from morphtools.surgery.surgery import Surgery, apply
 
 # For these, scaling the input by a positive number scales the output by the same.
 _HOMOGENEOUS = ("linear", "relu", "leaky_relu")
@@ -35,7 +32,7 @@ def add_gates(model: Model, *, input_shape: Any = None, **gate_options: Any) -> 
     obstacles.check(model)
     graph = holds.pinned(keras_adapter.trace(model, input_shape), strict=True)
     surgery = gated_copy(graph, **gate_options)
-    if optimizer_state.is_compiled(model):
+    if libraries.is_compiled(model):
         optimizer_state.carry_optimizer(model, surgery)
     return surgery.model
 
@@ -44,7 +41,7 @@ def gated_copy(graph: KerasGraph, **gate_options: Any) -> Surgery:
     """Copies the whole model, with gates wherever it has none yet."""
     network, readers = Network.of(graph), graph.readers()
     channels = network.channels
-    free = network.made_groups - channels.frozen.keys()
+    free = network.exact_groups
     libraries.gate_class(libraries.is_tf_keras(graph.model))(**gate_options)  # Checks them.
     added: dict[int, Edit] = {}
     for call in graph.leaves():
@@ -64,13 +61,13 @@ def gated_copy(graph: KerasGraph, **gate_options: Any) -> Surgery:
                 config |= {"axis": index, **gate_options}
                 gate = Follower(kind="Gate", config=config, is_step=call.parent is None)
                 shape = call.outputs[0].shape or ()
-                added[id(layer)] = Edit(follower=gate, outputs=[(shape, shape)])
+                added[id(layer)] = Edit(follower=gate, outputs=((shape, shape),))
     if not added and not any(isinstance(call.layer, gates.GateMixin) for call in graph.calls):
         raise MorphtoolsError(
             f"Model {graph.name!r} has no place for a gate: no convolution or dense layer has "
             "output channels that could be removed."
         )
-    return copy(graph, channels, added)
+    return apply(plan(graph, Shapes.whole(channels), added), graph.model)
 
 
 def _is_norm(layer: Any) -> bool:
@@ -87,37 +84,33 @@ def _has_spent_follower(layer: Layer) -> bool:
     return layer_kinds.kind(getattr(layer, layer_kinds.FOLLOWER)) == "Identity"
 
 
-class Ungating:
-    """Takes a model's gates out in a cut, and moves each one's scale into the weights before it.
+def cut(graph: KerasGraph, shapes: Shapes) -> Surgery:
+    """Cuts a model and takes its gates out, each one's scale going into the weights before it.
 
     Where that would not be exact, a stock Rescaling layer takes the gate's place.
-
-    Attributes:
-        edits: By the id of each gate, what drops it.
     """
-
-    def __init__(self, graph: KerasGraph, channels: ChannelMap, keep: np.ndarray) -> None:
-        weights = {id(weight.variable): axes for weight, axes in channels.weights.items()}
-        self.edits: dict[int, Edit] = {}
-        self._folds = []
-        for gate, host, value in _gates_with_hosts(graph):
-            logits = libraries.unwrapped(gate.logits)
-            (axis,) = weights[id(logits)].values()
-            mask = gates.inference_mask(logits).numpy()[keep[axis.ids]]
-            edit = self.edits[id(gate)] = Edit(is_dropped=True)
-            if host is not None:
-                self._folds.append((host, mask))
-                continue
+    weights = {id(weight.variable): axes for weight, axes in shapes.channels.weights.items()}
+    drops, folds = {}, []
+    for gate, host, value in _gates_with_hosts(graph):
+        logits = libraries.unwrapped(gate.logits)
+        (axis,) = weights[id(logits)].values()
+        mask, follower = gates.inference_mask(logits).numpy()[shapes.keep[axis.ids]], None
+        if host is None:
             scale = mask.reshape([-1] + [1] * ((-1 - gate.axis) % len(value.shape or ())))
             config = {"scale": scale.tolist(), "name": gate.name, "dtype": gate.dtype_policy.name}
-            edit.follower = Follower(kind="Rescaling", config=config)
+            follower = Follower(kind="Rescaling", config=config)
+        else:
+            folds += [(w, mask.reshape([-1] + [1] * (-1 - i))) for w, i in _scalable_weights(host)]
+        drops[id(gate)] = Edit(is_dropped=True, follower=follower)
+    surgery = apply(plan(graph, shapes, drops), graph.model)
+    for weight, scale in folds:
+        surgery.scale(weight, scale)
+    return surgery
 
-    def fold(self, surgery: Surgery) -> None:
-        """Scales the weights of the model that was cut with these replacements."""
-        for host, mask in self._folds:
-            for weight, index in _scalable_weights(surgery.copy_of(host)):
-                scale = mask.reshape([-1] + [1] * (-1 - index))
-                surgery.edit(weight, functools.partial(np.multiply, scale))
+
+def has_gates(graph: FlatGraph) -> bool:
+    """Returns whether a model has a gate."""
+    return any(each.role == "gate" for each in graph.weights)
 
 
 def _gates_with_hosts(graph: KerasGraph) -> list[tuple[Any, Any, Value]]:

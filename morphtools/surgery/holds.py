@@ -11,15 +11,17 @@ import numpy as np
 import tensorflow as tf
 
 from morphtools.costs.network import Network
-from morphtools.errors import RebuildError, first_line
+from morphtools.errors import OutOfMemoryError, RebuildError, first_line
 from morphtools.frontend import keras_adapter
 from morphtools.frontend.calls import Call
 from morphtools.frontend.keras_adapter import KerasGraph
 from morphtools.graph.flat import FlatGraph, Pin, Value, all_nodes
-from morphtools.keras_compat import libraries
+from morphtools.keras_compat import layer_kinds, libraries
+from morphtools.keras_compat.protocols import RenamedError
 from morphtools.surgery import proof, unseen_uses
 from morphtools.surgery.editor import Editor
-from morphtools.surgery.surgery import Cut
+from morphtools.surgery.planning import Shapes, plan
+from morphtools.surgery.surgery import Binding
 
 Graph = TypeVar("Graph", bound=FlatGraph)
 
@@ -95,17 +97,31 @@ class _Search:
                 continue
             held = set(families) - set(_largest(works, [], families, is_tried=True))
             self.families = [each for each in self.families if each not in held]
-            name = layer.name if call is None else call.name
-            reason = f"held by {name!r} ({type(layer).__name__}), whose code fixes their number"
-            is_held = np.isin(self._family_of, list(held))
-            positions = [
-                (weight, index, np.flatnonzero(is_held[axis.ids]))
-                for weight, axes in self._channels.weights.items()
-                for index, axis in axes.items()
-                if is_held[axis.ids].any()
-            ]
-            pins.append(Pin(reason, positions=positions))
+            pins.append(self._pin(call, held))
         return pins
+
+    def _pin(self, call: Call | None, held: set[int]) -> Pin:
+        """Pins the families that a call, or the whole model, fails without, and says why."""
+        channels, is_held = self._channels, np.isin(self._family_of, list(held))
+        positions = [
+            (weight, index, np.flatnonzero(is_held[axis.ids]))
+            for weight, axes in channels.weights.items()
+            for index, axis in axes.items()
+            if is_held[axis.ids].any()
+        ]
+        layer = self._graph.model if call is None else call.layer
+        name = layer.name if call is None else call.name
+        start = f"held by {name!r} ({type(layer).__name__})"
+        if self.failure(call, sorted(held), checks_numbers=False) is not None:
+            remedy = "take it from the input's shape"
+            if layer_kinds.is_users(layer):
+                remedy += ", or have attributes follow with morphtools.extend.register_attributes"
+            return Pin(f"{start}, whose code fixes their number: {remedy}", positions=positions)
+        own = (node for node in all_nodes(self._graph.nodes) if node.layer == name)
+        if held <= set(channels.families[list(proof.reduced_groups(own, channels))].tolist()):
+            return Pin(f"{start}, which averages across them", positions=positions, is_inexact=True)
+        reason = f"{start}, whose code computes with their number: use a constant in its place"
+        return Pin(reason, positions=positions)
 
     def _calls_within(self, call: Call) -> list[Call]:
         inside = set(map(id, libraries.sublayers(call.layer)[1:]))
@@ -119,32 +135,36 @@ class _Search:
         touched = {int(self._channels.families[group]) for axis in axes for group in axis.groups}
         return [family for family in self.families if family in touched]
 
-    def failure(self, call: Call | None, families: Sequence[int]) -> str | None:
+    def failure(
+        self, call: Call | None, families: Sequence[int], checks_numbers: bool = True
+    ) -> str | None:
         """Says what goes wrong in a call, or in the whole model, if these families are cut."""
-        cut = Cut(self._graph, self._channels, ~(self._goes & np.isin(self._family_of, families)))
+        shapes = Shapes(self._channels, ~(self._goes & np.isin(self._family_of, families)))
+        binding = Binding(plan(self._graph, shapes, {}), self._graph.model)
         try:
             with _quiet():
-                editor = cut.edit(self._graph.model if call is None else call.layer)
-                after = self._trace(call, cut, editor, training=False)
+                editor = binding.copy(self._graph.model if call is None else call.layer)
+                after = self._trace(call, shapes, editor, training=False)
                 calls = self._graph.calls if call is None else [*self._calls_within(call), call]
                 if (layer := proof.shared_weight(self._graph, after)) is not None:
                     return (
                         f"the code of {layer!r} reaches a weight through a global or a class "
                         "attribute. Keep that layer or weight in an attribute of the layer."
                     )
-                if (
-                    layer := proof.mismatch(self._graph, calls, cut.shapes, editor, after)
-                ) is not None:
+                layer = proof.mismatch(self._graph, calls, shapes, editor, after, checks_numbers)
+                if layer is not None:
                     return f"a second trace of {layer!r} differs from the first."
                 if families and self._can_train(call):
-                    self._trace(call, cut, editor, training=True)
+                    self._trace(call, shapes, editor, training=True)
+        except (OutOfMemoryError, RenamedError):
+            raise
         except Exception as error:  # The user's code may fail in any way.
             return first_line(error)
         return None
 
     def _can_train(self, call: Call | None) -> bool:
         if call not in self._trains:
-            whole = Cut(self._graph, self._channels, np.ones(self._channels.count, bool))
+            whole = Shapes(self._channels, np.ones(self._channels.count, bool))
             try:
                 self._trace(call, whole, None, training=True)
                 self._trains[call] = True
@@ -152,7 +172,9 @@ class _Search:
                 self._trains[call] = False
         return self._trains[call]
 
-    def _trace(self, call: Call | None, cut: Cut, editor: Editor | None, training: bool) -> Any:
+    def _trace(
+        self, call: Call | None, shapes: Shapes, editor: Editor | None, training: bool
+    ) -> Any:
         names = {} if editor is None else proof.names(self._graph, editor)
         original = self._graph.model if call is None else call.layer
         layer: Any = original if editor is None else editor.result
@@ -162,13 +184,11 @@ class _Search:
         def spec(each: Any) -> Any:
             if not isinstance(each, Value):
                 return each
-            return tf.TensorSpec(
-                None if each.shape is None else cut.shapes.of(each), each.tensor.dtype
-            )
+            return tf.TensorSpec(None if each.shape is None else shapes.of(each), each.tensor.dtype)
 
         args, kwargs = tf.nest.map_structure(spec, call.arguments)
         if call.parent is None and editor is not None and not training:
-            _check_declared_shapes(layer, args, kwargs, list(map(cut.shapes.of, call.outputs)))
+            _check_declared_shapes(layer, args, kwargs, list(map(shapes.of, call.outputs)))
         kwargs = {**kwargs, "training": True} if training else kwargs
         return keras_adapter.trace_call(layer, args, kwargs, names)
 

@@ -10,7 +10,8 @@ import numpy as np
 
 from morphtools.keras_compat import operations
 from morphtools.keras_compat.protocols import Layer
-from morphtools.surgery.edits import Edit, resized
+from morphtools.keras_compat.shape_changes import resized
+from morphtools.surgery.plan import Edit
 
 
 def attributes(operation: Layer, edit: Edit) -> dict[str, Any]:

@@ -8,14 +8,30 @@ import keras
 import numpy as np
 import tensorflow as tf
 
+from morphtools.channels.channel_map import ChannelMap
+from morphtools.errors import first_line
+from morphtools.frontend import keras_adapter
 from morphtools.frontend.calls import Call
 from morphtools.frontend.keras_adapter import KerasGraph
-from morphtools.graph.flat import PRODUCT_OPS, Node, all_nodes
+from morphtools.graph.flat import PRODUCT_OPS, Node, Value, all_nodes
 from morphtools.graph.shape_arithmetic import fold
 from morphtools.keras_compat import layer_kinds, libraries, replay
 from morphtools.keras_compat.protocols import Layer
 from morphtools.surgery.editor import Editor
-from morphtools.surgery.edits import Shapes
+from morphtools.surgery.planning import Shapes
+from morphtools.surgery.surgery import Surgery, failure
+
+
+def prove(graph: KerasGraph, shapes: Shapes, surgery: Surgery) -> KerasGraph:
+    """Returns a trace of the new model, and raises unless it is as planned."""
+    editor = surgery.editor
+    try:
+        after = keras_adapter.trace_at(surgery.model, graph.input_specs, names=names(graph, editor))
+    except Exception as error:  # The user's code may fail in any way.
+        raise failure(graph.model, first_line(error)) from error
+    if (name := mismatch(graph, graph.calls, shapes, editor, after)) is not None:
+        raise failure(graph.model, f"a second trace of {name!r} differs from what was planned")
+    return after
 
 
 class RunShapes:
@@ -30,10 +46,15 @@ class RunShapes:
         self._seen[id(layer)].update(tuple(each.shape)[1:] for each in tensors)
         return outputs
 
+    def note(self, graph: KerasGraph) -> None:
+        """Takes the shapes from a trace at any batch size, in place of a run."""
+        for call in graph.calls:
+            self._seen[id(call.layer)].update((each.shape or ())[1:] for each in call.outputs)
+
     def are_as_planned(self, graph: KerasGraph, shapes: Shapes, editor: Editor) -> bool:
-        """Returns whether all layers are stock ones whose copies gave the planned shapes."""
+        """Returns whether the copies of a model's stock layers all gave the planned shapes."""
         activated = (c.layer for c in graph.calls if getattr(c.layer, "activation", None))
-        if graph.code or not all(map(layer_kinds.activation, activated)):
+        if not all(map(layer_kinds.activation, activated)):
             return False
         return all(
             shapes.of(value)[1:] in self._seen[id(editor.copies.get(id(call.layer)))]
@@ -55,9 +76,18 @@ def shared_weight(graph: KerasGraph, after: KerasGraph) -> str | None:
 
 
 def mismatch(
-    graph: KerasGraph, calls: Sequence[Call], shapes: Shapes, editor: Editor, after: KerasGraph
+    graph: KerasGraph,
+    calls: Sequence[Call],
+    shapes: Shapes,
+    editor: Editor,
+    after: KerasGraph,
+    checks_numbers: bool = True,
 ) -> str | None:
-    """Returns the name of the first layer among `calls` that does not do as planned, if any."""
+    """Returns the name of the first layer among `calls` that does not do as planned, if any.
+
+    Args:
+        checks_numbers: Whether it counts that code computes with a width, as in 1 / sqrt(width).
+    """
     if (layer := shared_weight(graph, after)) is not None:
         return layer
     found: dict[int, set[Any]] = collections.defaultdict(set)
@@ -69,28 +99,40 @@ def mismatch(
             return call.name
 
     scopes = {call.name for call in calls} & graph.code
-    scopes |= {name for name in graph.code if name.rpartition("/")[0] in scopes}
-    before, now = (_by_layer(each.nodes, scopes) for each in (graph, after))
+    before, now = (_by_layer(each, scopes) for each in (graph, after))
+    channels = shapes.channels
+    refitted = {group for group in channels.inexact if not shapes.keep[channels.span(group)].all()}
     for name in [*before, *(now.keys() - before.keys())]:
         old, new = before[name], now[name]
         # A reshape with one size open takes any width, and may then mix channels with positions.
         planned = {shapes.of(n.outputs[0]) for n in old if n.type == "Reshape" and n.is_activation}
-        is_same = (
-            planned
-            <= {value.shape or () for node in new for value in (*node.inputs, *node.outputs)}
-            and _products(old) == _products(new)
-            and _numbers(new) <= _numbers(old)
-        )
+        is_same = planned <= {
+            value.shape or () for node in new for value in (*node.inputs, *node.outputs)
+        } and _products(old) == _products(new)
+        # A norm may divide by its width.
+        if is_same and checks_numbers and not refitted & reduced_groups(old, channels):
+            is_same = _numbers(new) <= _numbers(old)
         if not is_same:
             return name
     return None
 
 
-def _by_layer(nodes: Sequence[Node], scopes: set[str]) -> dict[str, list[Node]]:
+def reduced_groups(nodes: Iterable[Node], channels: ChannelMap) -> set[int]:
+    """Returns the groups across which these nodes take a sum or a mean."""
+
+    def groups(value: Value) -> set[int]:
+        return {group for axis in channels.values.get(value, {}).values() for group in axis.groups}
+
+    reductions = (node for node in nodes if node.type in ("Mean", "Sum"))
+    return {group for n in reductions for group in groups(n.inputs[0]) - groups(n.outputs[0])}
+
+
+def _by_layer(graph: KerasGraph, scopes: set[str]) -> dict[str, list[Node]]:
     found = collections.defaultdict(list)
-    for node in all_nodes(nodes):
-        if node.layer in scopes:
-            found[node.layer].append(node)
+    for node in all_nodes(graph.nodes):
+        # Whether a product is named by its kernel can change with a cut, as to a single head.
+        if (layer := graph.owners.get(node.layer, node.layer)) in scopes:
+            found[layer].append(node)
     return found
 
 

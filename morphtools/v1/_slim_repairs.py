@@ -1,10 +1,11 @@
-"""Restores the two names that tf-slim 1.1 needs and current TensorFlow has moved."""
+"""Restores the names that tf-slim 1.1 needs and current TensorFlow has moved."""
 
 import importlib
 import sys
 
 import tensorflow as tf
 from tensorflow.python.framework import ops
+from tensorflow.python.ops import control_flow_ops
 
 
 def apply() -> None:
@@ -20,3 +21,7 @@ def apply() -> None:
     # slim tells tensors from Python values with this class.
     if not hasattr(ops, "Tensor"):
         ops.Tensor = tf.Tensor
+
+    # Its own batch norm, as after a dense layer, needs this where is_training is a tensor.
+    if not hasattr(control_flow_ops, "cond"):
+        control_flow_ops.cond = tf.compat.v1.cond

@@ -7,7 +7,7 @@ from keras import layers
 from morphtools.calibration import brain_surgeon, linear_maps
 from morphtools.calibration.moments import Moments
 from morphtools.frontend import keras_adapter
-from morphtools.graph.runner import Runner
+from morphtools.graph.interpreter import Interpreter
 
 IMAGE, VOLUME = (7, 6, 4), (5, 4, 6, 2)
 RNG = np.random.default_rng(0)
@@ -19,6 +19,8 @@ class LinearMapTest(parameterized.TestCase, tf.test.TestCase):
         ("to_heads", (3, 5), lambda: layers.EinsumDense("abc,cde->abde", (3, 2, 4))),
         ("from_heads", (3, 2, 4), lambda: layers.EinsumDense("abcd,edc->aeb", (5, 3))),
         ("transposed_kernel", (3, 5), lambda: layers.EinsumDense("abc,dce->abde", (3, 2, 4))),
+        ("experts", (3, 2, 4), lambda: layers.EinsumDense("abed,edf->abef", (3, 2, 5))),
+        ("experts_last", (2, 3, 4), lambda: layers.EinsumDense("aebd,dfe->afbe", (5, 3, 2))),
         ("conv1d", (9, 3), lambda: layers.Conv1D(4, 3, 2, "causal")),
         ("valid", IMAGE, lambda: layers.Conv2D(5, (3, 2), (2, 1))),
         ("same", IMAGE, lambda: layers.Conv2D(5, (4, 3), 2, "same")),
@@ -35,16 +37,17 @@ class LinearMapTest(parameterized.TestCase, tf.test.TestCase):
         graph = keras_adapter.trace_at(model, tf.TensorSpec((2, *shape)))
         ((use,),) = linear_maps.find(graph).values()
         x = tf.constant(RNG.normal(size=(2, *shape)), tf.float32)
-        data, output = map(np.asarray, Runner(graph).function([use.data, use.output])(x))
-        rows, kernel = np.arange(len(use.flat(output))), use.variable.numpy()
-        product = use.inputs(data, output.shape, rows) @ use.matrices(kernel)
-        self.assertAllClose(product, use.grouped(use.flat(output)), atol=1e-5)
+        data, output = Interpreter(graph).function([use.data, use.output])([x])
+        shape, kernel = tuple(output.shape), use.variable.numpy()
+        flat = use.flat(output, shape).numpy()
+        product = use.inputs(data, shape, np.arange(len(flat))).numpy() @ use.matrices(kernel)
+        self.assertAllClose(product, use.grouped(flat), atol=1e-5)
         self.assertAllEqual(use.kernel(use.matrices(kernel)), kernel)
 
 
 class MomentsTest(tf.test.TestCase):
     def test_far_from_zero_and_over_several_blocks(self):
-        x, y = 100 + RNG.normal(size=(2, 2500, 130)), RNG.normal(size=(2, 2500, 3))
+        x, y = 100 + RNG.normal(size=(2, 2500, 1300)), RNG.normal(size=(2, 2500, 3))
         moments = Moments()
         for rows in np.array_split(np.arange(2500), 7):
             moments.add(x[:, rows], y[:, rows])
@@ -72,7 +75,7 @@ class BrainSurgeonTest(tf.test.TestCase):
         for _ in range(6):
             order.append(min(set(range(6)) - set(order), key=lambda each: error([*order, each])))
         block = brain_surgeon.Block.of(second, kernel, np.eye(3), channels)
-        harms = brain_surgeon.harms_in_turn([block], np.zeros(6))
+        harms = brain_surgeon.greedy_obs_scores([block], np.zeros(6))
         self.assertAllEqual(np.argsort(harms), order)
         self.assertAllClose(harms.min(), error(order[:1]), rtol=2e-3)
 

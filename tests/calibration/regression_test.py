@@ -3,7 +3,7 @@ import scipy.optimize
 import tensorflow as tf
 from absl.testing import parameterized
 
-from morphtools.calibration.regression import Regression, Rows
+from morphtools.calibration.regression import Regression, Samples
 
 
 def rectified_loss(found, wanted):
@@ -23,7 +23,7 @@ class RegressionTest(parameterized.TestCase, tf.test.TestCase):
             inputs, wanted = x[None, rows], y[None, rows]
             found = inputs @ regression.slope + regression.intercept
             bounds = np.where(wanted > 0, wanted - found, -np.inf), np.maximum(wanted, 0) - found
-            regression.add(Rows(inputs, wanted - found, bounds), is_held_out)
+            regression.add(Samples(inputs, wanted - found, bounds), is_held_out)
 
         add(slice(600), True)
         for rows in np.array_split(np.arange(600, 6000), parts):

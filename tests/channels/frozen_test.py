@@ -98,16 +98,16 @@ class FrozenTest(parameterized.TestCase, tf.test.TestCase):
         frozen = mt.Regularizer(catalogue.build(name)).frozen[0]
         self.assertEqual((frozen.layers, frozen.reason), (names, reason))
 
-    def test_shares_of_neighbours_do_not_count_a_layer_twice(self):
+    def test_a_layer_between_two_frozen_widths_counts_for_both(self):
         body = [each for _ in "ab" for each in (layers.Dense(8), layers.LayerNormalization())]
         model = keras.Sequential([keras.Input((2,)), *body, layers.Dense(4), layers.Dense(2)])
         shares = [each.cost_share for each in mt.Regularizer(model).frozen]
-        self.assertAllClose(shares, np.array([64 + 32, 16, 8]) / (16 + 64 + 32 + 8))
+        self.assertAllClose(shares, np.array([64 + 32, 16 + 64, 8]) / (16 + 64 + 32 + 8))
 
     def test_a_layer_that_cannot_be_cut_is_named_with_its_cost(self):
-        body = [layers.ConvLSTM2D(8, 3, name="memory"), layers.BatchNormalization()]
-        model = keras.Sequential([keras.Input((4, 8, 8, 1)), *body, layers.Conv2D(1, 3)])
-        with self.assertRaisesRegex(mt.MorphtoolsError, r"frozen.\n  memory: .*ConvLSTM2D.*\(9\d"):
+        body = [layers.Dense(32, lora_rank=2, name="wide"), layers.BatchNormalization()]
+        model = keras.Sequential([keras.Input((64,)), *body, layers.Dense(1)])
+        with self.assertRaisesRegex(mt.MorphtoolsError, r"frozen.\n  wide: .*LoRA.*\(100.0%"):
             mt.prune(model, 0.5)
 
     @parameterized.named_parameters(

@@ -27,7 +27,7 @@ class StructureFileTest(parameterized.TestCase):
     @parameterized.parameters(
         ('"width": 4', '"width": 3', "layers.conv: .*different indices"),
         ('"original_width": 8', '"original_width": 2', "below original_width"),
-        ('"version": 1', '"version": 2', "At version"),
+        ('"version": 1', '"version": 3', "At version"),
         ('"logits"', '"conv"', "'conv' is repeated"),
         ("}", "", "not valid JSON"),
         ('"kept"', '"kpet"', "layers.conv: unknown key 'kpet'. Did you mean 'kept'"),

@@ -1,4 +1,6 @@
+import dataclasses
 import json
+import os
 import pathlib
 import sys
 from unittest import mock
@@ -9,7 +11,9 @@ import tensorflow as tf
 from absl.testing import parameterized
 from keras import layers
 
-from morphtools._util import size_limits
+from morphtools._util import folder_lock, size_limits
+from morphtools.cloud import strategy
+from morphtools.shrinking import shrink
 from tests import formats, kit
 from tests.cli.running import run
 
@@ -35,15 +39,15 @@ class CommandCase(parameterized.TestCase, tf.test.TestCase):
         model = tiny_model("softmax")
         model.compile(loss="sparse_categorical_crossentropy", metrics=["accuracy"])
         model.save(self.folder / "net.keras")
-        self.save_arrays(x_train=IMAGES, y_train=LABELS, x_test=IMAGES[:9], y_test=LABELS[:9])
+        self.save_arrays(x_train=IMAGES, y_train=LABELS, x_test=IMAGES[:9] + 1, y_test=LABELS[:9])
         self.enter_context(mock.patch.object(sys, "path", list(sys.path)))
         self.addCleanup(sys.modules.pop, "my_nets", None)
 
     def save_arrays(self, **arrays):
         np.savez(self.folder / "data.npz", **arrays)
 
-    def save_images(self, subfolder, names=("dark", "light")):
-        for index, (image, label) in enumerate(zip(IMAGES, LABELS, strict=True)):
+    def save_images(self, subfolder, names=("dark", "light"), images=IMAGES):
+        for index, (image, label) in enumerate(zip(images, LABELS, strict=True)):
             path = self.folder / subfolder / names[label] / f"{index}.png"
             path.parent.mkdir(parents=True, exist_ok=True)
             path.write_bytes(tf.io.encode_png(image).numpy())
@@ -113,8 +117,34 @@ class ShrinkCommandTest(CommandCase):
 
     def test_folder_with_splits(self):
         self.save_images("images/train")
-        self.save_images("images/val")
+        self.save_images("images/val", images=IMAGES + 1)
         self.assertEqual(self.succeed(data="images")["evaluated_on"], "validation")
+
+    def test_fitted_examples_are_not_called_validation(self):
+        self.save_arrays(x=IMAGES, y=LABELS, x_val=np.float32(IMAGES[:9]), y_val=LABELS[:9])
+        status, output = self.command(epochs=1)
+        self.assertEqual(status, 0, output)
+        self.assertIn("Training accuracy", output)
+        written = [(self.out / name).read_text() for name in ("metrics.json", "report.html")]
+        self.assertNotRegex("".join([output, *written]), '[Vv]alidation[ <"]|val_(loss|acc)')
+        self.assertIn("fitted_accuracy", json.loads(written[0])["history"][0])
+        self.assertIn("after each epoch", written[1])
+
+    def test_figures_that_are_not_finite_are_written_as_null(self):
+        carry_out, lost = shrink.carry_out, {"loss": np.inf, "accuracy": np.nan}
+
+        def without_figures(*arguments):
+            figures = {"metrics_after": lost, "history": [lost], "output_shift": np.nan}
+            return dataclasses.replace(carry_out(*arguments), **figures)
+
+        with mock.patch.object(shrink, "carry_out", without_figures):
+            status, output = self.command(epochs=1)
+        self.assertEqual(status, 0, output)
+        metrics = json.loads((self.out / "metrics.json").read_text())
+        self.assertIsNone(metrics["output_shift"])
+        self.assertEqual(
+            [metrics["after"]["metrics"], *metrics["history"]], [dict.fromkeys(lost)] * 2
+        )
 
     def test_a_finished_run_is_replaced_only_when_asked(self):
         self.out.mkdir()
@@ -186,6 +216,24 @@ class ShrinkCommandTest(CommandCase):
         self.assertEqual((config["epochs"], config["out"]), (3, str(self.out)))
         self.assertIn("30 steps would take the cost from 2,816 to 1,126 FLOPs", output[end:])
         self.assertFalse(self.out.exists())
+
+    @parameterized.parameters("local", "name", "grpc://127.0.0.1:1", None)
+    def test_dry_run_leaves_the_tpu_and_the_workers_of_a_running_job_alone(self, tpu):
+        config = {"cluster": {"worker": ["127.0.0.1:1"]}, "task": {"type": "worker", "index": 0}}
+        self.enter_context(mock.patch.dict(os.environ, TF_CONFIG=json.dumps(config)))
+        self.enter_context(mock.patch.object(tf.distribute.cluster_resolver, "TPUClusterResolver"))
+        contacts = [
+            self.enter_context(mock.patch.object(strategy, name))
+            for name in ("Node", "_check_local_install", "_start", "_workers")
+        ]
+        flags = "--dry_run", *(("--tpu", tpu) if tpu else ())
+        with folder_lock.locked(self.out):
+            status, output = self.command(*flags)
+            self.assertEqual((status, "30 steps would take" in output), (0, True), output)
+            self.save_arrays(x=IMAGES, y=LABELS + 1)
+            self.assertRegex(self.command(*flags)[1], "tells 2 classes apart.* the label 2")
+            self.assertIn("not both", self.command("--dry_run", tpu="local", devices="CPU")[1])
+        self.assertFalse(any(each.called for each in contacts))
 
     def test_dry_run_names_a_mismatch(self):
         self.save_arrays(x=IMAGES, y=LABELS + 1)

@@ -37,7 +37,7 @@ class ConfigTest(parameterized.TestCase):
                 **dict.fromkeys(
                     ["tpu", "zone", "project", "devices", "precision", "method", "distill"]
                 ),
-                **dict.fromkeys(["runtime", "threads", "xla"]),
+                **dict.fromkeys(["runtime", "threads", "xla", "factor"]),
                 "steps_per_call": 32,
                 "cost": "latency",
                 "score": "group_lasso",
@@ -81,6 +81,10 @@ class ConfigTest(parameterized.TestCase):
         self.assertEqual(config.model, self.folder / "my net.keras")
         self.assertEqual(config.out, self.folder / "runs" / "run")
         self.assertEqual((config.cost, config.loss, config.round_to), ("flops", None, 8))
+
+    def test_a_runtime_of_ones_own_is_looked_for_beside_the_config(self):
+        config = self.read("model: a:b\ndata: a:c\nbudget: 0.5\nruntime: clocks:seconds")
+        self.assertEqual(config.runtime, Function("clocks", "seconds", self.folder))
 
     def test_no_break_space_after_a_key(self):
         self.assertEqual(self.read(f"{SOURCES}budget:\xa00.5").budget, 0.5)

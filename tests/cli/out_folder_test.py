@@ -5,6 +5,7 @@ import os
 import pathlib
 import random
 import shutil
+import sys
 from unittest import mock
 
 import keras
@@ -13,11 +14,10 @@ import tensorflow as tf
 from absl.testing import parameterized
 
 from morphtools._util import files, folder_lock
-from morphtools.report.tensorboard import Scalars
-from morphtools.training.run import Run
+from morphtools._util.tensorboard import Scalars
 from tests.cli.command_test import IMAGES, LABELS, CommandCase
-from tests.training.checkpoints_test import SAMPLES, X, perceptron
-from tests.training.steps import stopped_after
+from tests.shrinking.checkpoints_test import SAMPLES, X, perceptron
+from tests.shrinking.steps import before_steps, stopped_after
 
 OUTPUTS = ["model.keras", "structure.json", "report.html", "metrics.json"]
 TOKEN = "0123456789abcdef"
@@ -76,16 +76,15 @@ class OutFolderTest(CommandCase):
         self.assertEqual(contents(self.out), theirs)
 
         # What a kill would leave is what is there at that moment.
-        take, killed = Run._take_steps, self.folder / "killed"
+        killed = self.folder / "killed"
 
-        def take_steps(run, loop, count):
+        def look(step, count, loop):
             self.assert_intact(theirs)
-            if run._state.step >= 4:
+            if step >= 4:
                 shutil.copytree(self.out, killed)
                 raise KeyboardInterrupt
-            take(run, loop, count)
 
-        with mock.patch.object(Run, "_take_steps", take_steps):
+        with before_steps(look):
             self.assertEqual(self.command("--overwrite")[0], 130)
         shutil.rmtree(self.out)
         killed.rename(self.out)
@@ -134,6 +133,24 @@ class OutFolderTest(CommandCase):
         self.assertAllClose(before, model.evaluate(x, 1 - y, verbose=0)[0], rtol=1e-3)
         self.assertLen(os.listdir(self.out / "tensorboard"), 1)
 
+    def test_other_starting_weights_need_the_flag(self):
+        (self.folder / "my_nets.py").write_text(
+            "import keras\nfrom keras.layers import Dense, Flatten\ndef build(): return "
+            "keras.Sequential([keras.Input((4, 4, 1)), Flatten(), Dense(8), Dense(2)])\n"
+        )
+        settings = {"model": "my_nets:build", "loss": "sparse_categorical_crossentropy"}
+        self.stop(**settings)
+        self.assertEqual(self.command("--dry_run", **settings)[0], 0)  # It is seeded.
+        sys.modules["my_nets"].build().save(self.folder / "other.keras")
+        settings["model"] = "other.keras"
+        for flags in ([], ["--dry_run"]):
+            status, output = self.command(*flags, **settings)
+            self.assertEqual(status, 2, output)
+            self.assertRegex(output, "other weights.* another folder.* pass --resume")
+        self.assertEqual(self.command("--resume", "--overwrite", **settings)[0], 2)
+        status, output = self.command("--resume", **settings)
+        self.assertEqual((status, "Resuming from step" in output), (0, True), output)
+
     def test_images_may_move_but_not_change(self):
         self.save_images("images")
         self.stop(data="images")
@@ -144,7 +161,7 @@ class OutFolderTest(CommandCase):
 
     def test_a_run_stopped_between_its_outputs_goes_on_in_a_folder_with_brackets(self):
         out = self.folder / "run [1]"
-        with mock.patch("morphtools.training.shrink.write_report", side_effect=KeyboardInterrupt):
+        with mock.patch("morphtools.shrinking.shrink.write_report", side_effect=KeyboardInterrupt):
             self.assertEqual(self.command("--out", out)[0], 130)
         [marker] = (out / "checkpoints").glob("run-*.json")
         token = json.loads(marker.read_text())["token"]

@@ -8,6 +8,7 @@ from keras import layers
 from PIL import Image
 
 import morphtools as mt
+from morphtools._util import size_limits
 from tests import catalogue, kit
 from tests.cli.running import run
 
@@ -50,7 +51,7 @@ class PruneCommandTest(parameterized.TestCase, tf.test.TestCase):
         ("--input_shape 8,8,4", "takes examples of shape"),
         ("--input_shape big", "such as 224,224,3"),
         ("--budget 0.5 --data absent.npz", "does not exist"),
-        ("--max_drop 0.1", "needs validation_data"),
+        ("--max_drop 0.1", "--max_drop needs data or --validation_data"),
         ("--out small.txt", "must end in"),
     )
     def test_bad_input(self, flags, message):
@@ -98,7 +99,8 @@ class PruneCommandTest(parameterized.TestCase, tf.test.TestCase):
             (file := self.folder / "lines.TXT").write_bytes(text.encode())
             weights, _ = self.pruned("--budget", "0.5", "--data", file, model=path)
             self.assertAllClose(weights, expected)
-        flags = "--data", file, "--validation_data", file, "--max_drop", "100%"
+        (other := self.folder / "other.tsv").write_text("a b c\t1\nb\t0\n")
+        flags = "--data", file, "--validation_data", other, "--max_drop", "100%"
         self.assertRegex(self.pruned(*flags, model=path)[1], "(?s)chosen.*Validation accuracy")
         file.write_bytes(labelled.encode("utf-16"))
         status, text = run("prune", path, "--out", self.folder / "other.keras", *flags)
@@ -112,6 +114,35 @@ class PruneCommandTest(parameterized.TestCase, tf.test.TestCase):
         np.savez(file := self.folder / "held out.npz", x_test=x, y_test=y)
         _, text = self.pruned("--budget", "0.5", "--validation_data", file)
         self.assertIn(f"{self.model.evaluate(x, y, verbose=0):.4g}", text)
+
+    def test_validation_data_needs_no_labels(self):
+        pixels = np.random.default_rng(0).integers(256, size=(12, *self.model.input_shape[1:]))
+        np.save(file := self.folder / "x.npy", pixels)
+        for index, each in enumerate(np.uint8(pixels[:9])):
+            (folder := self.folder / "images" / ("val" if index else "train")).mkdir(0o777, 1, 1)
+            Image.fromarray(each).save(folder / f"{index}.png")
+        for source, count in ((file, 12), (self.folder / "images", 8)):
+            _, text = self.pruned("--budget", "0.5", "--validation_data", source)
+            self.assertIn(f"Fidelity is to the given model, on {count} examples", text)
+
+    def test_fitted_examples_are_not_called_validation(self):
+        self.model.compile("sgd", "mse")
+        self.model.save(self.path)
+        x, y = np.asarray(kit.inputs_for(self.model, 40)), np.zeros((40, 5))
+        np.savez(fitted := self.folder / "a.npz", x=x[:30])
+        np.savez(other := self.folder / "b.npz", x=x[20:], y=y[20:])
+        flags = "--data", fitted, "--validation_data", other, "--log_dir", self.folder
+        _, text = self.pruned("--budget", "0.5", *flags)
+        for shown in (text, (self.folder / "report.html").read_text()):
+            self.assertIn("Training loss", shown)
+            self.assertNotIn("Validation", shown)
+
+    def test_a_structure_file_that_is_nested_too_deep(self):
+        for depth in (size_limits.JSON_DEPTH + 1, 100_000):
+            (file := self.folder / "deep.json").write_text("[" * depth + "]" * depth)
+            status, text = run("prune", self.path, "--structure", file, "--out", self.out)
+            self.assertEqual(status, 2)
+            self.assertIn(f"nested more than {size_limits.JSON_DEPTH} deep", text)
 
     def test_explain(self):
         status, text = run("explain", self.path, "a", "c")

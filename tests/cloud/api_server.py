@@ -76,6 +76,9 @@ class Api(http.server.ThreadingHTTPServer):
 class _Handler(http.server.BaseHTTPRequestHandler):
     def do_POST(self):
         self.rfile.read(int(self.headers["Content-Length"]))
+        if self.path.endswith(":generateAccessToken"):
+            token = f"impersonated by {self.headers['Authorization']}"
+            return self._send(200, {"accessToken": token, "expireTime": "2999-01-01T00:00:00Z"})
         self._send(200, {"access_token": "granted", "expires_in": 3600, "token_type": "Bearer"})
 
     def do_GET(self):

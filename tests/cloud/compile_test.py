@@ -15,7 +15,7 @@ import morphtools as mt
 from morphtools.cloud import _compiler_process, compiler
 from tests import catalogue, formats
 from tests.cli.running import run
-from tests.training import steps
+from tests.shrinking import steps
 
 
 @unittest.skipUnless(compiler.is_installed(), "needs the compile extra")

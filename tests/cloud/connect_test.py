@@ -10,7 +10,7 @@ import numpy as np
 import rsa
 import tensorflow as tf
 from absl.testing import parameterized
-from oauth2client import client as oauth
+from google.oauth2.credentials import Credentials
 
 import morphtools as mt
 from morphtools.cloud import health, strategy
@@ -35,9 +35,15 @@ def symptom(kind, minutes_ago):
     return {"symptoms": [{"symptomType": kind, "createTime": age}]}
 
 
+def key_of(api):
+    key = {"type": "service_account", "token_uri": f"{api.root}token"}
+    key |= dict.fromkeys(["client_email", "client_id", "private_key_id", "project_id"], "test")
+    return key | {"private_key": rsa.newkeys(512)[1].save_pkcs1().decode()}
+
+
 def place(api):
     # With all four given, no library asks a metadata host.
-    credentials = oauth.AccessTokenCredentials("token", "test")
+    credentials = Credentials("token")
     return {
         "zone": "z",
         "project": "p",
@@ -51,7 +57,8 @@ class NamedTpuTest(parameterized.TestCase, tf.test.TestCase):
         super().setUp()
         self.enter_context(mock.patch.object(health, "_FIRST_PAUSE", 0.05))
         self.start = self.enter_context(mock.patch.object(strategy, "_start"))
-        self.enter_context(mock.patch.object(oauth, "NO_GCE_CHECK", "True"))
+        # With a file named, google-auth never asks a metadata host.
+        self.enter_context(mock.patch.dict(os.environ, GOOGLE_APPLICATION_CREDENTIALS="absent"))
         self.enter_context(api_server.only_loopback())
 
     @parameterized.parameters(
@@ -136,10 +143,7 @@ class NamedTpuTest(parameterized.TestCase, tf.test.TestCase):
 
     def test_command_with_a_key_file(self):
         with api_server.serving({"state": "PREEMPTED"}, HEALTHY) as api:
-            key = {"type": "service_account", "token_uri": f"{api.root}token"}
-            key |= dict.fromkeys(["client_email", "client_id", "private_key_id"], "test")
-            key["private_key"] = rsa.newkeys(512)[1].save_pkcs1().decode()
-            path = self.create_tempfile(content=json.dumps(key)).full_path
+            path = self.create_tempfile(content=json.dumps(key_of(api))).full_path
             environment = {
                 "GOOGLE_APPLICATION_CREDENTIALS": path,
                 "TPU_API_DISCOVERY_URL": api.discovery_url,
@@ -154,6 +158,36 @@ class NamedTpuTest(parameterized.TestCase, tf.test.TestCase):
             formats.outline(json.loads(content)), formats.stored_outline("status_v1.json")
         )
         self.assertEqual(api.tokens, {"Bearer granted"})
+
+    @parameterized.parameters(
+        ("external_account", "Bearer granted"),
+        ("impersonated_service_account", "Bearer impersonated by Bearer granted"),
+    )
+    def test_federated_and_impersonated_credentials(self, kind, token):
+        with api_server.serving(HEALTHY) as api:
+            content = {
+                "audience": "test",
+                "subject_token_type": "urn:ietf:params:oauth:token-type:jwt",
+                "token_url": f"{api.root}token",
+                "credential_source": {"file": self.create_tempfile(content="subject").full_path},
+            }
+            if kind != "external_account":
+                url = f"{api.root}v1/projects/-/serviceAccounts/a@p:generateAccessToken"
+                content = {"service_account_impersonation_url": url}
+                content["source_credentials"] = key_of(api)
+            path = self.create_tempfile(content=json.dumps(content | {"type": kind})).full_path
+            with mock.patch.dict(os.environ, GOOGLE_APPLICATION_CREDENTIALS=path):
+                found = mt.cloud.status("n", **place(api) | {"credentials": None})
+        self.assertEqual((found.condition, api.tokens), ("healthy", {token}))
+
+    @parameterized.parameters(("s-1", {"nodeIdPrefix": "s"}), ("request-0", {}))
+    def test_a_slice_of_a_queued_multislice_request(self, name, prefix):
+        request = queued("WAITING_FOR_RESOURCES") | {"name": "projects/p/queuedResources/request"}
+        request["tpu"]["nodeSpec"] = [{"multisliceParams": {"nodeCount": 2} | prefix}]
+        with api_server.serving([request]) as api:
+            self.assertEqual(mt.cloud.status(name, **place(api)).condition, "starting")
+            with self.assertRaisesRegex(mt.MorphtoolsError, "knows no TPU"):
+                mt.cloud.status(f"{name[:-1]}2", **place(api))
 
     def test_missing_credentials_and_missing_client(self):
         with mock.patch.dict(os.environ, GOOGLE_APPLICATION_CREDENTIALS="absent.json"):

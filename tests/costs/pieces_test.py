@@ -5,8 +5,7 @@ import tensorflow as tf
 from absl.testing import absltest, parameterized
 
 from morphtools.channels.channel_map import full_size
-from morphtools.costs import pieces
-from morphtools.costs.measured_time import MeasuredTime
+from morphtools.costs import measured_time, pieces
 from morphtools.costs.network import Network
 from morphtools.costs.piece_programs import Sized
 from morphtools.frontend import dispatch
@@ -39,7 +38,7 @@ class PiecesTest(parameterized.TestCase):
     def test_table_foretells_the_time_of_widths_that_it_has_not_seen(self):
         fake_runtime.Fake(self)
         network = Network.of(dispatch.flatten(fake_runtime.wide_net()))
-        cost = MeasuredTime(network, Options(runtime="fake", verbose=False))
+        cost = measured_time.measure(network, Options(runtime="fake", verbose=False))
         counts, widths = network.channels.sizes, {"a": 33, "b": 48, "c": 17, "e": 140}
         for name, width in widths.items():
             counts[list(network.layers[name].groups)] = width
@@ -60,7 +59,7 @@ class PiecesTest(parameterized.TestCase):
 
         fake.prepare = picky
         network = Network.of(dispatch.flatten(fake_runtime.wide_net()))
-        cost = MeasuredTime(network, Options(runtime="fake", verbose=False))
+        cost = measured_time.measure(network, Options(runtime="fake", verbose=False))
         times = cost.each(network.channels.sizes)
         self.assertEqual(cost.nodes[times.argmax()].layer, "c")
 

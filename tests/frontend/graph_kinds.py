@@ -169,7 +169,15 @@ def _rare_moves(x):
     return tf.nn.log_softmax(x, axis=1) * tf.cast(tf.raw_ops.Rank(input=x), x.dtype)
 
 
+def _segments(x):
+    ids = tf.zeros(tf.shape(x)[:1], tf.int32)
+    parts = [getattr(tf.math, f"segment_{kind}")(x, ids) for kind in ("max", "mean", "min", "sum")]
+    parts += [getattr(tf.math, f"unsorted_segment_{k}")(x, ids, 1) for k in ("max", "min", "sum")]
+    return tf.ensure_shape(tf.add_n(parts), [1, 4, 4, 3])
+
+
 GRAPH_ONLY_MODELS = {
+    "segments": _graph_model(_segments),
     "rare_functions": _graph_model(_rare_functions),
     "rare_moves": _graph_model(_rare_moves),
     "fused_norm": _graph_model(_fused(tf.raw_ops.FusedBatchNorm)),

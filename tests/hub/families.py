@@ -121,6 +121,7 @@ FAMILIES = {
     "OPT": (language_model("OPT", num_heads=4), TEXT),
     "Llama": (language_model("Llama", **GROUPED), TEXT),
     "Mistral": (language_model("Mistral", **GROUPED), TEXT),
+    "Mixtral": (language_model("Mixtral", num_experts=4, **GROUPED), TEXT),
     "Qwen": (language_model("Qwen", **GROUPED), TEXT),
     "Gemma": (gemma, TEXT),
     "ViT": (vit, IMAGES),

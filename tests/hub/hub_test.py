@@ -6,12 +6,14 @@ from absl.testing import parameterized
 
 import morphtools as mt
 from benchmarks import pretrained_data
+from morphtools.frontend import dispatch
+from tests.factoring.low_rank import plant
 from tests.hub import checks, families
 
 
 class HubTest(parameterized.TestCase, tf.test.TestCase):
     # `make sweep` has every family.
-    @parameterized.parameters("BERT", "Llama", "ViT", "DeepLabV3")
+    @parameterized.parameters("BERT", "Llama", "Mixtral", "ViT", "DeepLabV3")
     def test_shrinks_keeps_its_class_reloads_and_trains(self, name):
         small = checks.cut_and_check(name).model
         self.assertLess(small.count_params(), 0.9 * families.build(name)[0].count_params())
@@ -19,6 +21,56 @@ class HubTest(parameterized.TestCase, tf.test.TestCase):
     @parameterized.parameters("GPT-2", "MobileNet", "EfficientNet")
     def test_zeroed_channels_leave_with_the_outputs_unchanged(self, name):
         checks.check_zeroed_channels_leave(name)
+
+    def test_a_layer_of_gpt2_can_keep_one_head(self):
+        body = keras_hub.models.GPT2Backbone(100, 2, 4, 32, 16, max_sequence_length=8)
+        model = keras_hub.models.GPT2CausalLM(body, preprocessor=None)
+        result = mt.prune(model, 0.6, input_shape=dict.fromkeys(families.TEXT, (8,)))
+        self.assertLessEqual(result.cost_after, 0.6 * result.cost_before)
+        blocks = result.model.backbone.transformer_layers
+        self.assertIn(1, [each._self_attention_layer.num_heads for each in blocks])
+        checks.check_generate(result.model)
+
+    def test_a_language_model_with_a_factored_head_generates_loads_and_trains(self):
+        keras.utils.set_random_seed(0)
+        body = keras_hub.models.GPT2Backbone(400, 1, 2, 32, 32, max_sequence_length=8)
+        model = keras_hub.models.GPT2CausalLM(body, preprocessor=None)
+        plant(body.token_embedding.embeddings, [1], 8)
+        ids = np.random.default_rng(0).integers(1, 400, (200, 8))
+        data = {"token_ids": ids, "padding_mask": np.ones_like(ids)}
+        result = mt.prune(model, 0.55, data=data, verbose=False)
+        self.assertIn("tied", result.structure.forms.values())
+        self.assertGreater(result.fidelity["agreement"], 0.98)
+        result.model.save(path := f"{self.create_tempdir().full_path}/small.keras")
+        checks.assert_same((again := mt.load(path))(families.TEXT), result.model(families.TEXT))
+        checks.check_generate(again)
+        checks.check_trains(again, families.TEXT)
+
+    @parameterized.parameters("GPT-2", "Llama")
+    def test_attention_that_has_lost_a_head_and_rank_generates(self, name):
+        model, x, shape = families.build(name)
+        widths = mt.prune(model, 0.5, input_shape=shape).structure
+        paths = dispatch.flatten(model, shape).weight_paths.values()
+        roles = "query", "key", "value", "attention_output"
+        ranks = {path: 4 for path in paths if path.endswith(roles)}
+        self.assertLen(ranks, 8)
+        small = mt.prune(
+            model, structure=mt.Structure(widths.kept, widths.original, ranks), input_shape=shape
+        ).model
+        small.save(path := f"{self.create_tempdir().full_path}/small.keras")
+        checks.assert_same((again := mt.load(path))(x), small(x))
+        checks.check_generate(again)
+
+    def test_pairs_of_texts_are_read_as_predict_reads_them(self):
+        words = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *"abcdefghij"]
+        tokenizer = keras_hub.tokenizers.BertTokenizer(vocabulary=words)
+        preprocessor = keras_hub.models.BertTextClassifierPreprocessor(tokenizer, 12)
+        body = keras_hub.models.BertBackbone(len(words), 1, 2, 8, 32, max_sequence_length=12)
+        model = keras_hub.models.BertTextClassifier(body, 1, preprocessor)
+        texts = np.random.default_rng(0).choice(words[5:], (2, 60, 4))
+        pairs = tuple([" ".join(each) for each in side] for side in texts)
+        result = mt.prune(model, 0.7, data=pairs, verbose=False)
+        self.assertEqual(result.fidelity.length, 4 + 4 + 3)
 
     def test_a_layer_that_keras_hub_does_not_register_loads(self):
         model = families.build("RetinaNet")[0]

@@ -1,10 +1,15 @@
 """`shrink` on KerasHub's tasks, which take raw input."""
 
+import pathlib
+
 import keras_hub
 import numpy as np
 import tensorflow as tf
+from PIL import Image
 
 import morphtools as mt
+from morphtools.data import feed
+from morphtools.readers import user_files
 
 MODELS = keras_hub.models
 
@@ -26,6 +31,16 @@ class ShrinkTest(tf.test.TestCase):
         self.assertAllClose(result.metrics_after, expected, atol=1e-5)
         self.assertAllEqual(result.model.predict(data[0], verbose=0).argmax(1), data[1])
 
+        (path := pathlib.Path(self.create_tempdir(), "pairs.tsv")).write_text(
+            "good film\tbad bad\t1\nbad film\tfilm good\t0\ngood good\tbad film\t1"
+        )
+        pairs = ["good film", "bad film", "good good"], ["bad bad", "film good", "bad film"]
+        read, _ = user_files.read(path, model, 1)
+        found = next(iter(feed.read(model, read, read, 3, None).validation))
+        self.assertAllEqual(
+            found[0]["token_ids"], model.preprocessor(pairs, [1, 0, 1])[0]["token_ids"]
+        )
+
     def test_pixels_with_no_labels(self):
         converter = keras_hub.layers.ResNetImageConverter(image_size=(16, 16), scale=1 / 255)
         model = MODELS.ResNetImageClassifier(
@@ -38,6 +53,12 @@ class ShrinkTest(tf.test.TestCase):
         self.assertLessEqual(result.cost_after, 0.8 * result.cost_before)
         given, found = (each.predict(pixels, verbose=0) for each in (model, result.model))
         self.assertLess(np.mean((found - given) ** 2), 0.05 * np.mean(given**2))
+
+        # The converter crops a wide photo, and does not squash it.
+        wide, folder = np.hstack(pixels[:3]), pathlib.Path(self.create_tempdir())
+        Image.fromarray(wide).save(folder / "wide.png")
+        (read,), _ = user_files.read(folder, model, 1, labelled=False)
+        self.assertAllClose(converter(read[:]), converter(np.float32([wide])))
 
 
 if __name__ == "__main__":

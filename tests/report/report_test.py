@@ -66,7 +66,7 @@ class ReportTest(parameterized.TestCase, tf.test.TestCase):
     def test_shrink(self):
         folder, model = pathlib.Path(self.create_tempdir()), build()
         result = mt.shrink(
-            model, (X, Y), 0.5, 3, (X, Y), score="gamma", batch_size=8, log_dir=folder
+            model, (X, Y), 0.5, 3, (2 * X, Y), score="gamma", batch_size=8, log_dir=folder
         )
         shown = Page((folder / "report.html").read_text("utf-8"))
         self.assertNoCommonElements(
@@ -75,8 +75,8 @@ class ReportTest(parameterized.TestCase, tf.test.TestCase):
         self.assertEqual(shown.row(NAME), ["16", str(result.model.get_layer(NAME).units)])
         flops = [kit.count_flops(each) for each in (model, result.model)]
         self.assertEqual(shown.row("FLOPs")[:2], list(map(str, flops)))
-        right = np.mean(np.argmax(result.model(X), 1) == Y)
-        self.assertEqual(shown.row("Validation accuracy")[1], f"{right:.2%}")
+        right = np.mean(np.argmax(result.model(2 * X), 1) == Y)
+        self.assertStartsWith(shown.row("Validation accuracy")[1], f"{right:.2%} [")
         self.assertAllGreater(np.float32(shown.row("CPU latency")[:2]), 0)
         self.assertIn("gamma", [row for row in shown.rows if row[:1] == ["bare"]][-1][1])
         self.assertEqual(

@@ -12,7 +12,7 @@ from ai_edge_litert.interpreter import Interpreter
 import morphtools as mt
 from morphtools.frontend import dispatch
 from morphtools.runtimes import litert, program, stopwatch
-from tests import catalogue, devices, formats, kit, shipping  # noqa: F401
+from tests import catalogue, converting, devices, formats, kit  # noqa: F401
 
 
 def ops_of(content):
@@ -68,7 +68,7 @@ class RuntimesTest(parameterized.TestCase):
         large = kit.keras_model((8, 8, 64))(lambda x: kit.head(kit.conv(kit.conv(x, 64), 64)))
         model = kit.randomize(large()) if name == "large" else catalogue.build(name)
         timed = litert.convert(program.of_model(dispatch.flatten(model), 1).trace())
-        shipped = shipping.converter(model, self.create_tempdir().full_path).convert()
+        shipped = converting.converter(model, self.create_tempdir().full_path).convert()
         self.assertEqual(ops_of(timed), ops_of(shipped))
 
     def test_converter_still_has_the_private_setting(self):

@@ -218,8 +218,7 @@ class ExtendTest(parameterized.TestCase, tf.test.TestCase):
         mt.extend.register_op_rule("Sinh")
         self.assertEqual(mt.prune(model).cost_after, 2 * 3 * (3 + 2))
 
-    # Programs could take the second pair of names before they were built in.
-    @parameterized.parameters(("peak", "energy"), ("data", "time"))
+    @parameterized.parameters(("peak", "energy"), ("data", "time"), ("gamma", "flops"))
     def test_score_and_cost(self, score, cost):
         self.enter_context(mock.patch.dict(registry.COSTS))
         self.enter_context(mock.patch.dict(scores.SCORES))
@@ -252,6 +251,9 @@ class ExtendTest(parameterized.TestCase, tf.test.TestCase):
         mt.extend.register_cost("square", lambda op, i, o: o * o, "units")
         with self.assertRaisesRegex(mt.MorphtoolsError, "must have the form"):
             mt.Regularizer(two_layers(), "group_lasso", "square")
+        mt.extend.register_cost("tiled", lambda op, i, o: i * (o + o % 2 * (o > 4)), "units")
+        with self.assertRaisesRegex(mt.MorphtoolsError, "must have the form"):
+            mt.Regularizer(two_layers(layers.Dense(16)), "group_lasso", "tiled")
         mt.extend.register_score("total", tf.reduce_sum, 0.1)
         with self.assertRaisesRegex(mt.MorphtoolsError, "one number for each"):
             mt.Regularizer(two_layers(), "total").term()

@@ -100,12 +100,11 @@ class HardModels(parameterized.TestCase, tf.test.TestCase):
         self.assertLess(result.output_shift, 1e-5)
         self.assert_same_outputs(model, result.model)
 
-    def test_beta_that_cannot_be_folded_exactly_is_reported(self):
+    def test_beta_that_cannot_be_folded_exactly_stays(self):
         model = make(lambda x: layers.Conv2D(2, 3, padding="same")(conv(x, 6, "a")))
         kit.zero(model.get_layer("a_bn").gamma, [1, 3])
         model.get_layer("a_bn").beta.assign(np.ones(6, "float32"))
-        with self.assertWarnsRegex(UserWarning, "moved the outputs"):
-            self.assertGreater(mt.prune(model).output_shift, 0.01)
+        self.assert_same_outputs(model, mt.prune(model).model)
 
     def test_layer_with_no_config_is_copied_and_shares_nothing(self):
         residual = own_layers.of(self.module).Residual(layers.Conv2D(4, 1))

@@ -40,6 +40,15 @@ CASES += [(f"legacy_{name}", tf_keras, make) for name, make in LEGACY.items()]
 X = np.random.default_rng(0).normal(size=(8, 2, 6)).astype("float32")
 
 
+def by_function(library, _):
+    adam, momentum = keras.optimizers.Adam(0.01), keras.optimizers.SGD(0.1, 0.9)
+    return keras.optimizers.MultiOptimizer(lambda w: adam if "kernel" in w.path else momentum)
+
+
+if hasattr(keras.optimizers, "MultiOptimizer"):
+    CASES.append(("several_by_a_function", keras, by_function))
+
+
 def trained(library, make_optimizer):
     """Returns a model after three steps, in whose groups different channels are dead."""
     library.utils.set_random_seed(0)

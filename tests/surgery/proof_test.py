@@ -6,7 +6,7 @@ from keras import layers
 
 import morphtools as mt
 from morphtools.frontend import keras_adapter
-from morphtools.surgery import stock_attributes
+from morphtools.keras_compat import stock_attributes
 
 
 def net(activation="relu"):

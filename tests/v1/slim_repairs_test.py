@@ -22,6 +22,15 @@ class SlimRepairsTest(parameterized.TestCase, tf.test.TestCase):
             expected = (x - x.mean(axes)) / np.sqrt(x.var(axes) + 1e-3)
             self.assertAllClose(session.run(y), expected, atol=1e-4)
 
+    def test_batch_norm_of_a_dense_layer_takes_a_placeholder(self):
+        x = np.float32([[1], [3]])
+        with tf.Graph().as_default(), tf.compat.v1.Session() as session:
+            is_training = tf.compat.v1.placeholder(tf.bool, [])
+            y = slim.batch_norm(tf.constant(x), is_training=is_training, epsilon=1e-4)
+            session.run(tf.compat.v1.global_variables_initializer())
+            self.assertAllClose(session.run(y, {is_training: False}), x, atol=1e-3)
+            self.assertAllClose(session.run(y, {is_training: True}), x - 2, atol=1e-3)
+
     def test_names_that_exist_are_left_alone(self):
         name = "tf_keras.legacy_tf_layers.normalization"
         module = types.ModuleType(name)

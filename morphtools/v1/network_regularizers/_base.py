@@ -12,16 +12,16 @@ import tensorflow as tf
 from morphtools import tpu_util
 from morphtools.costs import roofline
 from morphtools.costs.bilinear import BilinearCost, Charge, fed_form, fed_repeats
-from morphtools.costs.cost import DenseForm
+from morphtools.costs.cost import Cost, DenseForm
 from morphtools.costs.network import Network
 from morphtools.costs.parameters import KERNEL_PARAMETERS
 from morphtools.costs.registry import COSTS
 from morphtools.errors import MorphtoolsError
 from morphtools.frontend import dispatch, tensor_adapter
+from morphtools.frontend.tensor_adapter import TensorGraph
 from morphtools.graph.flat import Pin, Value, weight_behind
 from morphtools.graph.open_sizes import OpenSizes
 from morphtools.options import Options
-from morphtools.regularizer.dense_term import dense_form, fixed_counts
 from morphtools.selection import scores
 from morphtools.selection.analysis import by_weights
 from morphtools.v1.framework.generic_regularizers import NetworkRegularizer, OpRegularizer
@@ -50,50 +50,51 @@ _FED_CHARGES: dict[str, Callable[[Network, Options, OpenSizes], list[Charge]]] =
 
 
 class _Regularizer(NetworkRegularizer):
-    """Subclasses set `name`, `cost_name` and `_cost`, and call `_analyse` with their score."""
+    """Subclasses declare the arguments, set the names, and call `_analyse` with their score.
+
+    Attributes:
+        op_regularizer_manager: The scores op by op, for `StructureExporter` and the other tools.
+    """
 
     name: str
     cost_name: str
+    output_boundary: Ops
+    regularizer_decorator: Decorator | None
+    decorator_parameters: Mapping[str, Any] | None
+    input_boundary: Ops | None
+    force_group: list[str] | None
+    regularizer_blacklist: list[str] | None
     _cost: str
     _options = Options()
 
-    def _analyse(
-        self,
-        find_scoring: scores.FindScoring,
-        threshold: float,
-        output_boundary: Ops,
-        regularizer_decorator: Decorator | None,
-        decorator_parameters: Mapping[str, Any] | None,
-        input_boundary: Ops | None,
-        force_group: list[str] | None,
-        regularizer_blacklist: list[str] | None,
-    ) -> None:
+    def _analyse(self, find_scoring: scores.FindScoring, threshold: float) -> None:
+        decorator, parameters = self.regularizer_decorator, self.decorator_parameters or {}
+
         def decorate(reading: scores.Reading) -> scores.Reading:
-            assert regularizer_decorator is not None
-            new = regularizer_decorator(Vectors(*reading), **(decorator_parameters or {}))
+            assert decorator is not None
+            new = decorator(Vectors(*reading), **parameters)
             return new.regularization_vector, new.alive_vector
 
-        def find(*arguments: Any) -> scores.Scoring:
-            adjust = None if regularizer_decorator is None else decorate
-            return dataclasses.replace(find_scoring(*arguments), adjust=adjust)
+        def find(network: Network, options: Options) -> scores.Scoring:
+            adjust = None if decorator is None else decorate
+            return dataclasses.replace(find_scoring(network, options), adjust=adjust)
 
-        outputs = dispatch.output_tensors(output_boundary)
-        graph = _kernels.as_weights(_flatten(outputs, input_boundary))
+        outputs = dispatch.output_tensors(self.output_boundary)
+        ends = (e.outputs if isinstance(e, tf.Operation) else e for e in self.input_boundary or ())
+        inputs = tf.nest.flatten(list(ends))
+        graph = tensor_adapter.from_tensors(outputs, inputs, keep_outputs=False)
+        graph = _kernels.as_weights(graph)
         sizes = tensor_adapter.assume_sizes(graph, outputs[0])
-        graph = _marked(graph, force_group, regularizer_blacklist)
+        graph = _marked(graph, self.force_group, self.regularizer_blacklist)
         kind = scores.ScoreKind(find, threshold)
         analysis = by_weights(
             graph, kind, _COSTS[self._cost], threshold, self._options, may_be_empty=True
         )
         if not analysis.prunable:
-            warnings.warn(f"{analysis.why_nothing_is_prunable()}\nThe term is 0.", stacklevel=3)
+            warnings.warn(f"{analysis.why_nothing_is_prunable()}\nThe term is 0.", stacklevel=4)
         is_fed = bool(sizes.values) and self._cost in _FED_CHARGES
         self._manager = OpRegularizerManager(analysis, sizes if is_fed else None)
-
-    @property
-    def op_regularizer_manager(self) -> OpRegularizerManager:
-        """The scores op by op, for `StructureExporter` and the other tools."""
-        return self._manager
+        self.op_regularizer_manager = self._manager
 
     @tf.autograph.experimental.do_not_convert
     def get_regularization_term(self, ops: Ops | None = None) -> tf.Tensor:
@@ -115,7 +116,7 @@ class _Regularizer(NetworkRegularizer):
             sizes = self._manager.analysis.channels.sizes
             return tf.constant(self._cost_of(ops)(sizes), tf.float32)
 
-    def _cost_of(self, ops: Ops | None) -> Any:
+    def _cost_of(self, ops: Ops | None) -> Cost:
         analysis = self._manager.analysis
         if not ops:
             return analysis.cost
@@ -123,7 +124,7 @@ class _Regularizer(NetworkRegularizer):
         assert isinstance(analysis.cost, BilinearCost)  # As all of MorphNet's are.
         return analysis.cost.only({node for node in analysis.graph.nodes if node.op in wanted})
 
-    def _form(self, ops: Ops | None) -> Any:
+    def _form(self, ops: Ops | None) -> DenseForm | None:
         """Returns the dense form of the cost of `ops`, or None where that cost is a constant."""
         if not self._manager.analysis.prunable:
             return None
@@ -132,23 +133,24 @@ class _Regularizer(NetworkRegularizer):
         if not ops:
             return self._whole_form
         cost = self._cost_of(ops)
-        return dense_form(cost, self._manager.plan) if cost.nodes else None
+        return self._manager.plan.form(cost) if cost.nodes else None
 
     def _fed_form(self, ops: Ops | None) -> DenseForm | None:
         """Returns the same at the sizes that are fed, or None where nothing depends on them."""
         manager, wanted = self._manager, set(ops or ())
         if manager.open_sizes is None:
             return None
-        network, plan = manager.analysis.network, manager.plan
+        network, plan = manager.analysis.counted, manager.plan
         charges = _FED_CHARGES[self._cost](network, self._options, manager.open_sizes)
         charges = [each for each in charges if not wanted or each.node.op in wanted]
-        return fed_form(charges, plan.order, fixed_counts(plan)) if charges else None
+        return fed_form(charges, plan.order, plan.fixed) if charges else None
 
     @functools.cached_property
-    def _whole_form(self) -> Any:
-        return dense_form(self._manager.analysis.cost, self._manager.plan)
+    def _whole_form(self) -> DenseForm:
+        return self._manager.plan.form(self._manager.analysis.cost)
 
 
+@dataclasses.dataclass(eq=False, repr=False)
 class GammaRegularizer(_Regularizer):
     """Scores channels by the magnitude of their batch-norm gamma.
 
@@ -162,58 +164,40 @@ class GammaRegularizer(_Regularizer):
         regularizer_blacklist: Regular expressions. The ops that they find keep all channels.
     """
 
-    def __init__(
-        self,
-        output_boundary: Ops,
-        gamma_threshold: float,
-        regularizer_decorator: Decorator | None = None,
-        decorator_parameters: Mapping[str, Any] | None = None,
-        input_boundary: Ops | None = None,
-        force_group: list[str] | None = None,
-        regularizer_blacklist: list[str] | None = None,
-    ) -> None:
-        self._analyse(
-            lambda network, _: scores.gamma_sources(network),
-            gamma_threshold,
-            output_boundary,
-            regularizer_decorator,
-            decorator_parameters,
-            input_boundary,
-            force_group,
-            regularizer_blacklist,
-        )
+    output_boundary: Ops
+    gamma_threshold: float
+    regularizer_decorator: Decorator | None = None
+    decorator_parameters: Mapping[str, Any] | None = None
+    input_boundary: Ops | None = None
+    force_group: list[str] | None = None
+    regularizer_blacklist: list[str] | None = None
+
+    def __post_init__(self) -> None:
+        self._analyse(lambda network, _: scores.gamma_sources(network), self.gamma_threshold)
 
 
+@dataclasses.dataclass(eq=False, repr=False)
 class GroupLassoRegularizer(_Regularizer):
     """Scores channels by their kernels: (1 - l1_fraction) * rms + l1_fraction * mean magnitude.
 
     The other arguments are those of `GammaRegularizer`.
     """
 
-    def __init__(
-        self,
-        output_boundary: Ops,
-        threshold: float,
-        l1_fraction: float = 0.0,
-        regularizer_decorator: Decorator | None = None,
-        decorator_parameters: Mapping[str, Any] | None = None,
-        input_boundary: Ops | None = None,
-        force_group: list[str] | None = None,
-        regularizer_blacklist: list[str] | None = None,
-    ) -> None:
-        self._options = dataclasses.replace(self._options, l1_fraction=l1_fraction)
-        self._analyse(
-            scores.SCORES["group_lasso"].find,
-            threshold,
-            output_boundary,
-            regularizer_decorator,
-            decorator_parameters,
-            input_boundary,
-            force_group,
-            regularizer_blacklist,
-        )
+    output_boundary: Ops
+    threshold: float
+    l1_fraction: float = 0.0
+    regularizer_decorator: Decorator | None = None
+    decorator_parameters: Mapping[str, Any] | None = None
+    input_boundary: Ops | None = None
+    force_group: list[str] | None = None
+    regularizer_blacklist: list[str] | None = None
+
+    def __post_init__(self) -> None:
+        self._options = dataclasses.replace(self._options, l1_fraction=self.l1_fraction)
+        self._analyse(scores.SCORES["group_lasso"].find, self.threshold)
 
 
+@dataclasses.dataclass(eq=False, repr=False)
 class LogisticSigmoidRegularizer(_Regularizer):
     """Scores channels by their gates.
 
@@ -226,48 +210,37 @@ class LogisticSigmoidRegularizer(_Regularizer):
     override `get_calculator`.
     """
 
+    output_boundary: Ops
+    regularize_on_mask: bool = True
+    alive_threshold: float = 0.1
+    mask_as_alive_vector: bool = True
+    regularizer_decorator: Decorator | None = None
+    decorator_parameters: Mapping[str, Any] | None = None
+    input_boundary: Ops | None = None
+    force_group: list[str] | None = None
+    regularizer_blacklist: list[str] | None = None
     _cost = "flops"
 
-    def __init__(
-        self,
-        output_boundary: Ops,
-        regularize_on_mask: bool = True,
-        alive_threshold: float = 0.1,
-        mask_as_alive_vector: bool = True,
-        regularizer_decorator: Decorator | None = None,
-        decorator_parameters: Mapping[str, Any] | None = None,
-        input_boundary: Ops | None = None,
-        force_group: list[str] | None = None,
-        regularizer_blacklist: list[str] | None = None,
-    ) -> None:
-        def read(source: scores.Source, drawn: tf.Tensor) -> scores.Reading:
-            probability = mask = source.read()[0]
-            if regularize_on_mask or mask_as_alive_vector:
-                is_mirrored = drawn in tpu_util.var_store
-                mask = tf.identity(tpu_util.read_from_variable(drawn) if is_mirrored else drawn)
-            alive = (mask if mask_as_alive_vector else probability) >= alive_threshold
-            return mask if regularize_on_mask else probability, alive
+    def __post_init__(self) -> None:
+        self._analyse(self._find_gates, self.alive_threshold)
 
-        def find(network: Network, options: Options) -> scores.Scoring:
-            gates = [node for node in network.graph.nodes if node.type == "Gate"]
-            masks = {weight_behind(node.inputs[0]): node.op.inputs[2] for node in gates}
-            scoring = scores.gate_sources(network)
-            sources = [
-                dataclasses.replace(each, read=functools.partial(read, each, masks[each.weight]))
-                for each in scoring.sources
-            ]
-            return dataclasses.replace(scoring, sources=sources)
+    def _find_gates(self, network: Network, options: Options) -> scores.Scoring:
+        gates = [node for node in network.graph.nodes if node.type == "Gate"]
+        masks = {weight_behind(node.inputs[0]): node.op.inputs[2] for node in gates}
+        scoring = scores.gate_sources(network)
+        sources = [
+            dataclasses.replace(each, read=functools.partial(self._read, each, masks[each.weight]))
+            for each in scoring.sources
+        ]
+        return dataclasses.replace(scoring, sources=sources)
 
-        self._analyse(
-            find,
-            alive_threshold,
-            output_boundary,
-            regularizer_decorator,
-            decorator_parameters,
-            input_boundary,
-            force_group,
-            regularizer_blacklist,
-        )
+    def _read(self, source: scores.Source, drawn: tf.Tensor) -> scores.Reading:
+        probability = mask = source.read()[0]
+        if self.regularize_on_mask or self.mask_as_alive_vector:
+            is_mirrored = drawn in tpu_util.var_store
+            mask = tf.identity(tpu_util.read_from_variable(drawn) if is_mirrored else drawn)
+        alive = (mask if self.mask_as_alive_vector else probability) >= self.alive_threshold
+        return mask if self.regularize_on_mask else probability, alive
 
     def get_calculator(self) -> CostCalculator:
         """Returns what prices the model op by op."""
@@ -297,26 +270,10 @@ class LogisticSigmoidRegularizer(_Regularizer):
         return None if is_stock else self.get_calculator()
 
 
-def flat_graph(output_boundary: Ops) -> tensor_adapter.TensorGraph:
-    """Returns the flat graph up to a boundary, with the output's channels left free."""
-    outputs = dispatch.output_tensors(output_boundary)
-    graph = _flatten(outputs, None)
-    tensor_adapter.assume_sizes(graph, outputs[0])
-    return graph
-
-
-def _flatten(outputs: list[tf.Tensor], input_boundary: Ops | None) -> tensor_adapter.TensorGraph:
-    inputs = [
-        tensor
-        for end in input_boundary or ()
-        for tensor in (end.outputs if isinstance(end, tf.Operation) else [end])
-    ]
-    return tensor_adapter.from_tensors(outputs, inputs, keep_outputs=False)
-
-
 def _marked(
-    graph: tensor_adapter.TensorGraph, force_group: Any, blacklist: Any
-) -> tensor_adapter.TensorGraph:
+    graph: TensorGraph, force_group: list[str] | None, blacklist: list[str] | None
+) -> TensorGraph:
+    """Returns the graph with a tie for each forced group, and a pin for the blacklist."""
     for argument, patterns in (("force_group", force_group), ("regularizer_blacklist", blacklist)):
         if patterns is not None and not isinstance(patterns, list):
             raise TypeError(

@@ -21,7 +21,8 @@ SUPPORTED_OPS = (
     *("Add", "AddN", "AddV2", "ConcatV2", "Mul", "Relu", "Relu6", "Sum"),
 )
 
-ResourceFunction = Callable[[tf.Operation, bool, Amount, Amount, Amount, Amount], Amount]
+# Its arguments are listed under `CostCalculator`.
+ResourceFunction = Callable[..., Amount]
 
 
 def get_input_activation(op: tf.Operation) -> tf.Tensor:

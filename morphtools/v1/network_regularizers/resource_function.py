@@ -6,8 +6,7 @@ of that cost along the scores. Where a size of the op is open, the result follow
 """
 
 import functools
-import operator
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import NamedTuple
 
 import tensorflow as tf
@@ -28,10 +27,10 @@ class _Column(Mapping[str, float]):
     """One figure of each hardware, including what was registered later."""
 
     def __init__(self, field: str) -> None:
-        self._field = operator.attrgetter(field)
+        self._field = field
 
     def __getitem__(self, name: str) -> float:
-        return self._field(HARDWARE[name])
+        return getattr(HARDWARE[name], self._field)
 
     def __iter__(self) -> Iterator[str]:
         return iter(HARDWARE)
@@ -64,64 +63,74 @@ def num_weights_coeff(op: tf.Operation) -> float:
     return float(op.inputs[1].shape[:-2].num_elements()) if is_flop_op(op) else 0.0
 
 
-def flop_function(
-    op: tf.Operation,
-    is_regularization: bool,
-    num_alive_inputs: Amount,
-    num_alive_outputs: Amount,
-    reg_inputs: Amount,
-    reg_outputs: Amount,
-    batch_size: int = 1,
-) -> Amount:
+class _Widths(NamedTuple):
+    """An op's widths in a cost, or their changes in a term."""
+
+    is_term: bool
+    alive_in: Amount
+    alive_out: Amount
+    scores_in: Amount
+    scores_out: Amount
+
+    @property
+    def inputs(self) -> Amount:
+        return self.scores_in if self.is_term else self.alive_in
+
+    @property
+    def outputs(self) -> Amount:
+        return self.scores_out if self.is_term else self.alive_out
+
+    def pairs(self, op: tf.Operation) -> Amount:
+        """Returns the pairs of an input and an output channel that the op's kernel joins."""
+        groups = _groups(op)
+        if op.type == "DepthwiseConv2dNative" or (groups > 1 and op.inputs[1].shape[-2] == 1):
+            return self.outputs
+        if self.is_term:
+            return (self.alive_in * self.scores_out + self.alive_out * self.scores_in) / groups
+        return self.alive_in * self.alive_out / groups
+
+
+def _resource_function(count: Callable[[tf.Operation, _Widths, int], Amount]) -> ResourceFunction:
+    """Gives a function of an op, its widths and a batch size the arguments that MorphNet's have."""
+
+    def function(
+        op: tf.Operation,
+        is_regularization: bool,
+        num_alive_inputs: Amount,
+        num_alive_outputs: Amount,
+        reg_inputs: Amount,
+        reg_outputs: Amount,
+        batch_size: int = 1,
+    ) -> Amount:
+        sums = num_alive_inputs, num_alive_outputs, reg_inputs, reg_outputs
+        return count(op, _Widths(is_regularization, *sums), batch_size)
+
+    functools.update_wrapper(function, count, ("__name__", "__qualname__", "__doc__"))
+    delattr(function, "__wrapped__")  # Or its signature would be given as that of `count`.
+    return function
+
+
+@_resource_function
+def flop_function(op: tf.Operation, widths: _Widths, batch_size: int) -> Amount:
     """Counts the FLOPs of a batch."""
-    widths = _Widths(
-        is_regularization, num_alive_inputs, num_alive_outputs, reg_inputs, reg_outputs
-    )
     return batch_size * flop_coeff(op) * widths.pairs(op)
 
 
-def model_size_function(
-    op: tf.Operation,
-    is_regularization: bool,
-    num_alive_inputs: Amount,
-    num_alive_outputs: Amount,
-    reg_inputs: Amount,
-    reg_outputs: Amount,
-    batch_size: int = 1,
-) -> Amount:
+@_resource_function
+def model_size_function(op: tf.Operation, widths: _Widths, batch_size: int) -> Amount:
     """Counts kernel entries, whatever the batch."""
-    widths = _Widths(
-        is_regularization, num_alive_inputs, num_alive_outputs, reg_inputs, reg_outputs
-    )
     return num_weights_coeff(op) * widths.pairs(op)
 
 
-def activation_count_function(
-    op: tf.Operation,
-    is_regularization: bool,
-    num_alive_inputs: Amount,
-    num_alive_outputs: Amount,
-    reg_inputs: Amount,
-    reg_outputs: Amount,
-    batch_size: int = 1,
-) -> Amount:
+@_resource_function
+def activation_count_function(op: tf.Operation, widths: _Widths, batch_size: int) -> Amount:
     """Counts the output channels of convolutions and MatMuls, whatever the batch."""
-    return float(is_flop_op(op)) * (reg_outputs if is_regularization else num_alive_outputs)
+    return float(is_flop_op(op)) * widths.outputs
 
 
-def memory_function(
-    op: tf.Operation,
-    is_regularization: bool,
-    num_alive_inputs: Amount,
-    num_alive_outputs: Amount,
-    reg_inputs: Amount,
-    reg_outputs: Amount,
-    batch_size: int = 1,
-) -> tf.Tensor:
+@_resource_function
+def memory_function(op: tf.Operation, widths: _Widths, batch_size: int) -> tf.Tensor:
     """Counts the bytes that a batch reads and writes: the activations, and the kernel once."""
-    widths = _Widths(
-        is_regularization, num_alive_inputs, num_alive_outputs, reg_inputs, reg_outputs
-    )
     if op.type not in SUPPORTED_OPS or not op.outputs[0].dtype.is_floating:
         return tf.constant(0.0)
     if is_flop_op(op):
@@ -167,33 +176,6 @@ def latency_function_factory(hardware: str, batch_size: int) -> ResourceFunction
         memory_bandwidth=found.bandwidth,
         batch_size=batch_size,
     )
-
-
-class _Widths(NamedTuple):
-    """An op's widths in a cost, or their changes in a term."""
-
-    is_term: bool
-    alive_in: Amount
-    alive_out: Amount
-    scores_in: Amount
-    scores_out: Amount
-
-    @property
-    def inputs(self) -> Amount:
-        return self.scores_in if self.is_term else self.alive_in
-
-    @property
-    def outputs(self) -> Amount:
-        return self.scores_out if self.is_term else self.alive_out
-
-    def pairs(self, op: tf.Operation) -> Amount:
-        """Returns the pairs of an input and an output channel that the op's kernel joins."""
-        groups = _groups(op)
-        if op.type == "DepthwiseConv2dNative" or (groups > 1 and op.inputs[1].shape[-2] == 1):
-            return self.outputs
-        if self.is_term:
-            return (self.alive_in * self.scores_out + self.alive_out * self.scores_in) / groups
-        return self.alive_in * self.alive_out / groups
 
 
 def _groups(op: tf.Operation) -> int:

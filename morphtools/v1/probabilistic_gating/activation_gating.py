@@ -10,6 +10,7 @@ import tf_slim as slim
 
 from morphtools import tpu_util
 from morphtools.errors import MorphtoolsError
+from morphtools.graph.flat import Shape
 from morphtools.keras_compat import gates
 
 
@@ -20,7 +21,7 @@ class _Settings:
     soft_mask_for_inference: bool
     keep_first_channel_alive: bool
     annealing_rate: float | None
-    global_step: Any
+    global_step: tf.Tensor | tf.Variable | None
 
     def __post_init__(self) -> None:
         if not isinstance(self.temperature, float) or not self.temperature >= 0:
@@ -59,7 +60,7 @@ def logistic_sigmoid_gating(
     soft_mask_for_inference: bool = True,
     keep_first_channel_alive: bool = True,
     annealing_rate: float | None = None,
-    global_step: Any = None,
+    global_step: tf.Tensor | tf.Variable | None = None,
     scope: str | None = None,
 ) -> tf.Tensor:
     """Multiplies each channel by a learnt mask, whose logits are the variable `mask_logits`.
@@ -112,7 +113,7 @@ class LogisticSigmoidGating(tf.keras.layers.Layer):
         soft_mask_for_inference: bool = True,
         keep_first_channel_alive: bool = True,
         annealing_rate: float | None = None,
-        global_step: Any = None,
+        global_step: tf.Tensor | tf.Variable | None = None,
         name: str | None = None,
     ) -> None:
         super().__init__(name=name)
@@ -126,14 +127,14 @@ class LogisticSigmoidGating(tf.keras.layers.Layer):
             global_step,
         )
 
-    def build(self, input_shape: Any) -> None:
+    def build(self, input_shape: Shape) -> None:
         self.logits = self.add_weight(
             name="mask_logits",
             shape=[input_shape[self._axis]],
             initializer=tf.keras.initializers.Constant(self._log_odds_init),
         )
 
-    def __call__(self, activation: Any, is_training: bool, **kwargs: Any) -> Any:
+    def __call__(self, activation: tf.Tensor, is_training: bool, **kwargs: Any) -> tf.Tensor:
         # Keras 3 takes only tensors by position.
         return super().__call__(activation, is_training=is_training, **kwargs)
 
@@ -143,7 +144,7 @@ class LogisticSigmoidGating(tf.keras.layers.Layer):
         self.mask = masks.final
         return gates.apply_masks(activation, logits, masks, self._axis)
 
-    def compute_output_shape(self, input_shape: Any) -> Any:
+    def compute_output_shape(self, input_shape: Shape) -> Shape:
         return input_shape
 
 

@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Iterable, Mapping
-from typing import Any
 
 import tensorflow as tf
 
@@ -11,6 +10,9 @@ from morphtools.channels.channel_map import Axis
 from morphtools.channels.structure import FORMAT, Structure
 from morphtools.costs.products import Product, makers
 from morphtools.errors import MorphtoolsError
+
+# Widths by op name, or the path of a file of them.
+Widths = Mapping[str, int] | str | os.PathLike[str]
 
 
 def layer_ops(products: Iterable[Product]) -> dict[tf.Operation, Axis | int]:
@@ -27,7 +29,7 @@ def layers_by_name(products: Iterable[Product]) -> dict[str, Axis | int]:
     return {op.name: width for op, width in layer_ops(products).items()}
 
 
-def read_widths(source: Any) -> Mapping[str, int]:
+def read_widths(source: Widths) -> Mapping[str, int]:
     """Returns a mapping as it is, or reads a structure file or a file of alive counts."""
     if not isinstance(source, str | os.PathLike):
         return source

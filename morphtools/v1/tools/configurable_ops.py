@@ -1,43 +1,26 @@
-"""Builds a tf-slim or Keras model at the widths of a learned structure."""
+"""Builds a tf-slim or Keras model at the widths of a learned structure.
+
+The layers are those of `tf.keras`: Keras 3, or tf_keras with TF_USE_LEGACY_KERAS=1.
+"""
 
 import collections
+import enum
+import functools
 import inspect
 from collections.abc import Callable, Mapping
 from typing import Any
 
+import keras
 import tensorflow as tf
 import tf_slim as slim
 
-from morphtools.errors import MorphtoolsError
-from morphtools.v1.tools import _layers, _parameterization
-from morphtools.v1.tools._configurable_layers import (
-    ConfigurableConv2D,
-    ConfigurableDense,
-    ConfigurableSeparableConv2D,
-    PassThroughKerasLayerWrapper,
-    hijack_keras_module,
-)
-from morphtools.v1.tools._parameterization import VANISHED, FallbackRule, is_vanished
-
-__all__ = [
-    "DEFAULT_FUNCTION_DICT",
-    "VANISHED",
-    "ConfigurableConv2D",
-    "ConfigurableDense",
-    "ConfigurableOps",
-    "ConfigurableSeparableConv2D",
-    "FallbackRule",
-    "PassThroughKerasLayerWrapper",
-    "decorator_from_parameterization_file",
-    "get_function_dict",
-    "hijack_keras_module",
-    "hijack_module_functions",
-    "is_vanished",
-    "recover_module_functions",
-]
+from morphtools.errors import MorphtoolsError, suggestion
+from morphtools.v1.tools import _layers
+from morphtools.v1.tools.structure_exporter import get_remove_common_prefix_fn
 
 Functions = Mapping[str, Callable[..., Any]]
 
+VANISHED = 0.0
 DEFAULT_FUNCTION_DICT: Functions = {
     "add_n": tf.add_n,
     "avg_pool2d": slim.avg_pool2d,
@@ -69,6 +52,41 @@ _DEFAULT_SCOPES = {
 }
 
 
+def is_vanished(maybe_tensor: Any) -> bool:
+    """Returns whether this stands for the output of a layer that has no channels left."""
+    return maybe_tensor is None or (isinstance(maybe_tensor, float) and maybe_tensor == VANISHED)
+
+
+class FallbackRule(enum.Enum):
+    """The width of an op that the structure does not name: the caller's, a KeyError, or 0."""
+
+    pass_through = "pass_through"
+    strict = "strict"
+    zero = "zero"
+
+
+def _to_rule(rule: FallbackRule | str) -> FallbackRule:
+    """Accepts a rule or its name."""
+    names = [each.value for each in FallbackRule]
+    if not isinstance(rule, FallbackRule) and rule not in names:
+        raise MorphtoolsError(f"Unknown fallback_rule {rule!r}. {suggestion(rule, names)}")
+    return FallbackRule(rule)
+
+
+def _width_for(
+    names: list[str], default: int, parameterization: Mapping[str, int], rule: FallbackRule
+) -> tuple[str, int]:
+    """Returns the first of an op's possible names that has a width, with that width."""
+    found = {name: parameterization[name] for name in names if name in parameterization}
+    if len(set(found.values())) > 1:
+        raise KeyError(f"One layer is given several widths: {found}. Keep one of these keys.")
+    if found:
+        return next(iter(found.items()))
+    if rule is FallbackRule.strict:
+        raise KeyError(f"No width for {names[0]!r}. {suggestion(names[0], parameterization)}")
+    return names[0], 0 if rule is FallbackRule.zero else default
+
+
 def get_function_dict(overrides: Functions | None = None) -> dict[str, Callable[..., Any]]:
     """Returns a copy of `DEFAULT_FUNCTION_DICT`, with `overrides` applied."""
     return {**DEFAULT_FUNCTION_DICT, **(overrides or {})}
@@ -84,6 +102,9 @@ class ConfigurableOps:
         parameterization: Widths by op name.
         function_dict: The functions to call, by the names of the methods.
         fallback_rule: What to do about a layer with no width.
+
+    Attributes:
+        constructed_ops: The width that each layer was built with, by op name.
     """
 
     def __init__(
@@ -92,25 +113,20 @@ class ConfigurableOps:
         function_dict: Functions | None = None,
         fallback_rule: FallbackRule | str = FallbackRule.pass_through,
     ) -> None:
-        self._parameterization = parameterization or {}
+        self.parameterization = parameterization or {}
         self._functions = {**_MORE_FUNCTIONS, **(function_dict or DEFAULT_FUNCTION_DICT)}
-        self._rule = _parameterization.to_rule(fallback_rule)
-        self._constructed_ops: collections.OrderedDict[str, int] = collections.OrderedDict()
+        self._rule = _to_rule(fallback_rule)
+        self.constructed_ops: collections.OrderedDict[str, int] = collections.OrderedDict()
         self._default_scopes: collections.Counter[str] = collections.Counter()
-
-    @property
-    def parameterization(self) -> Mapping[str, int]:
-        """The widths that were given."""
-        return self._parameterization
-
-    @property
-    def constructed_ops(self) -> collections.OrderedDict[str, int]:
-        """The width that each layer was built with, by op name."""
-        return self._constructed_ops
 
     def check_all_used(self) -> None:
         """Raises, with the nearest name, if a width was for an op that has not been built."""
-        _parameterization.check_all_used(self._parameterization, self._constructed_ops)
+        for name in self.parameterization:
+            if name not in self.constructed_ops:
+                raise MorphtoolsError(
+                    f"The structure names {name!r}, but the model built no such op. "
+                    f"{suggestion(name, self.constructed_ops)}"
+                )
 
     def __enter__(self) -> "ConfigurableOps":
         return self
@@ -186,13 +202,9 @@ class ConfigurableOps:
         scope, is_default = self._scope(function, kwargs)
         if default is None:  # A depthwise conv, whose input sets its width.
             return self._follower(method, args, kwargs)
-        name, width = _parameterization.width_for(
-            [f"{scope}/{op}" for op in _OP_NAMES[method]],
-            default,
-            self._parameterization,
-            self._rule,
-        )
-        self._constructed_ops[name] = width
+        names = [f"{scope}/{op}" for op in _OP_NAMES[method]]
+        name, width = _width_for(names, default, self.parameterization, self._rule)
+        self.constructed_ops[name] = width
         if width == 0 or is_vanished(_inputs(args, kwargs)):
             return VANISHED
         if is_default:
@@ -244,16 +256,159 @@ def decorator_from_parameterization_file(
     return ConfigurableOps(_layers.read_widths(filename), fallback_rule=fallback_rule, **kwargs)
 
 
-def hijack_module_functions(configurable_ops: ConfigurableOps, module: Any) -> dict[str, Any]:
+def hijack_module_functions(configurable_ops: ConfigurableOps, module: object) -> dict[str, Any]:
     """Points a module's layer functions at `configurable_ops`. Returns the old ones."""
-    names = [name for name in (*DEFAULT_FUNCTION_DICT, *_MORE_FUNCTIONS) if hasattr(module, name)]
-    originals = {name: getattr(module, name) for name in names}
-    for name in names:
+    names = (*DEFAULT_FUNCTION_DICT, *_MORE_FUNCTIONS)
+    originals = {name: getattr(module, name) for name in names if hasattr(module, name)}
+    for name in originals:
         setattr(module, name, getattr(configurable_ops, name))
     return originals
 
 
-def recover_module_functions(originals: Mapping[str, Any], module: Any) -> None:
+class _Configurable:
+    """Looks its width up when it is first called, since that is when its name scope is known."""
+
+    _width_attribute: str
+    _op_suffixes: tuple[str, ...]
+    name: str
+    built: bool
+
+    def __init__(
+        self,
+        sentinel: Any = None,
+        parameterization: Mapping[str, int] | None = None,
+        constructed_ops: dict[str, int] | None = None,
+        is_strict: bool = False,
+        **layer_kwargs: Any,
+    ) -> None:
+        if sentinel is not None:
+            raise MorphtoolsError(f"{type(self).__name__} takes keyword arguments only.")
+        super().__init__(**layer_kwargs)
+        rule = FallbackRule.strict if is_strict else FallbackRule.pass_through
+
+        # A closure, because Keras would replace a dict attribute with a tracked copy.
+        def choose(names: list[str], default: int) -> int:
+            name, width = _width_for(names, default, parameterization or {}, rule)
+            if constructed_ops is not None:
+                constructed_ops[name] = width
+            return width
+
+        self._choose = choose
+
+    def __call__(self, inputs: Any, *args: Any, **kwargs: Any) -> Any:
+        width = getattr(self, self._width_attribute)
+        if not self.built:
+            prefix = self._next_scope(takes_it=False)
+            names = [f"{prefix}/{suffix}" for suffix in self._op_suffixes] + [prefix]
+            width = self._choose(names, width)
+        if not width or is_vanished(inputs):
+            # So that later layers of this name keep the scopes that they had in the wide model.
+            self._next_scope(takes_it=True)
+            return VANISHED
+        setattr(self, self._width_attribute, width)
+        return super().__call__(inputs, *args, **kwargs)  # type: ignore[misc]
+
+    def _next_scope(self, takes_it: bool) -> str:
+        """Returns the name scope of the next call. A v1 graph numbers those of one name."""
+        # Keras 3 opens several scopes for one call, so their numbers do not count layers.
+        if isinstance(self, keras.Layer) or tf.compat.v1.executing_eagerly_outside_functions():
+            return "/".join(filter(None, [tf.get_current_name_scope(), self.name]))
+        return str(tf.compat.v1.get_default_graph().unique_name(self.name, takes_it))
+
+
+class ConfigurableConv2D(_Configurable, tf.keras.layers.Conv2D):
+    """A Conv2D with the `filters` that `parameterization` gives it."""
+
+    _width_attribute = "filters"
+    _op_suffixes = ("Conv2D", "ConfigurableConv2D", "convolution")
+
+
+class ConfigurableSeparableConv2D(_Configurable, tf.keras.layers.SeparableConv2D):
+    """A SeparableConv2D with the `filters` that `parameterization` gives it."""
+
+    _width_attribute = "filters"
+    _op_suffixes = ("separable_conv2d",)
+
+
+class ConfigurableDense(_Configurable, tf.keras.layers.Dense):
+    """A Dense layer with the `units` that `parameterization` gives it."""
+
+    _width_attribute = "units"
+    _op_suffixes = ("Tensordot/MatMul", "MatMul")
+
+
+class PassThroughKerasLayerWrapper:
+    """Calls a layer on those of its inputs that have not vanished."""
+
+    def __init__(self, keras_layer_class: type, *args: Any, **kwargs: Any) -> None:
+        self._layer = keras_layer_class(*args, **kwargs)
+
+    def __call__(self, inputs: Any, *args: Any, **kwargs: Any) -> Any:
+        if isinstance(inputs, list | tuple):
+            inputs = [each for each in inputs if not is_vanished(each)]
+            if len(inputs) < 2:
+                return inputs[0] if inputs else VANISHED
+        return VANISHED if is_vanished(inputs) else self._layer(inputs, *args, **kwargs)
+
+
+# Each class, and the arguments that a builder may give it by position.
+_CONV_ARGUMENTS = ("filters", "kernel_size", "strides", "padding")
+_CONFIGURABLE = {
+    "Conv2D": (ConfigurableConv2D, _CONV_ARGUMENTS),
+    "SeparableConv2D": (ConfigurableSeparableConv2D, _CONV_ARGUMENTS),
+    "Dense": (ConfigurableDense, ("units", "activation", "use_bias")),
+}
+_WRAPPED = ("Activation", "Add", "BatchNormalization", "Concatenate", "Multiply", "UpSampling2D")
+
+
+def hijack_keras_module(
+    parameterization_or_file: _layers.Widths,
+    module: object,
+    fallback_rule: FallbackRule | str = FallbackRule.pass_through,
+    remove_common_prefix: bool = False,
+    keep_first_channel_alive: bool = True,
+) -> tuple[collections.OrderedDict[str, int], dict[str, Any]]:
+    """Replaces the layer classes that a module names with configurable ones.
+
+    Args:
+        parameterization_or_file: Widths by op name, or the path of a file of them.
+        module: The module that builds the model.
+        fallback_rule: What to do about a layer with no width. "zero" acts as "pass_through".
+        remove_common_prefix: Whether to drop a first name component that all ops share.
+        keep_first_channel_alive: Whether to raise widths of 0 to 1.
+
+    Returns:
+        The widths used, filled in as layers are built, and what to give to
+        `recover_module_functions`.
+    """
+    widths = _layers.read_widths(parameterization_or_file) or {}
+    rename = get_remove_common_prefix_fn(widths if remove_common_prefix else ())
+    constructed_ops: collections.OrderedDict[str, int] = collections.OrderedDict()
+    settings: dict[str, Any] = {
+        "parameterization": {
+            rename(k): max(n, int(keep_first_channel_alive)) for k, n in widths.items()
+        },
+        "constructed_ops": constructed_ops,
+        "is_strict": _to_rule(fallback_rule) is FallbackRule.strict,
+    }
+
+    def configured(name: str, /, *args: Any, **kwargs: Any) -> Any:
+        kind, positional = _CONFIGURABLE[name]
+        if len(args) > len(positional):
+            raise MorphtoolsError(f"Give {name} its arguments after {positional[-1]} by keyword.")
+        return kind(**settings, **dict(zip(positional, args, strict=False)), **kwargs)
+
+    names = (*_CONFIGURABLE, *_WRAPPED)
+    originals = {name: getattr(module, name) for name in names if hasattr(module, name)}
+    for name, original in originals.items():
+        if name in _CONFIGURABLE:
+            setattr(module, name, functools.partial(configured, name))
+        else:
+            setattr(module, name, functools.partial(PassThroughKerasLayerWrapper, original))
+    return constructed_ops, originals
+
+
+def recover_module_functions(originals: Mapping[str, Any], module: object) -> None:
     """Undoes `hijack_module_functions` or `hijack_keras_module`."""
     for name, original in originals.items():
         setattr(module, name, original)

@@ -1,6 +1,6 @@
 """MorphNet's expand step: widens a learned structure uniformly, up to a budget."""
 
-from typing import Any
+from collections.abc import Mapping
 
 from morphtools.channels.channel_map import Axis, full_size
 from morphtools.channels.structure import Structure
@@ -11,7 +11,7 @@ from morphtools.v1.tools import _layers
 
 
 def expand_structure(
-    op_regularizer_manager: OpRegularizerManager, structure: Any, budget: float
+    op_regularizer_manager: OpRegularizerManager, structure: _layers.Widths, budget: float
 ) -> dict[str, int]:
     """Returns widths by op name for `ConfigurableOps`, all scaled by the largest factor that fits.
 
@@ -39,7 +39,7 @@ def expand_structure(
     }
 
 
-def _first_channels(counts: Any, layers: dict[str, Axis | int]) -> Structure:
+def _first_channels(counts: Mapping[str, int], layers: dict[str, Axis | int]) -> Structure:
     """Within one group only the count matters, so any choice of channels will do."""
     sizes = {name: full_size(layers.get(name, count)) for name, count in counts.items()}
     for name, count in counts.items():

@@ -1,0 +1,1 @@
+"""Makes one cut of a model that has been analysed."""

@@ -1,0 +1,1 @@
+"""Reads data in every form that `fit`, `predict` and the command take."""

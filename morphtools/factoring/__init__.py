@@ -1,0 +1,1 @@
+"""Splits layers into two thin ones, in one budget with the channels."""

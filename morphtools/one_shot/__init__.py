@@ -1,1 +1,0 @@
-"""`prune`: a smaller model with no training."""

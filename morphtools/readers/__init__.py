@@ -1,0 +1,1 @@
+"""Reads the files of examples that users give the command."""

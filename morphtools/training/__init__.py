@@ -1,1 +1,0 @@
-"""Trains a model down to a budget."""
