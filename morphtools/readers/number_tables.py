@@ -15,6 +15,7 @@ from morphtools.readers.model_ends import LABELS, End, Ends
 from morphtools.readers.tables import Table
 
 Columns = list[int]
+_FEWEST_SUMMED, _ROUNDING = 3, 0.01
 
 
 def names_inputs(table: Table, ends: Ends) -> bool:
@@ -45,6 +46,7 @@ def read(table: Table, ends: Ends) -> tuple[Parts, list[str]]:
         inputs, labels = _unnamed(table, ends)
     shaped = itertools.zip_longest(inputs, ends.inputs)
     x = ends.x([_input(table, columns, end) for columns, end in shaped])
+    _check_total(table, inputs, ends)
     y = [_stacked(table, each) if len(each) > 1 else table.numbers(each[0]) for each in labels]
     used = {index for each in (*inputs, *labels) for index in each}
     unused = [table.name(index) for index in range(len(table.first)) if index not in used]
@@ -54,6 +56,21 @@ def read(table: Table, ends: Ends) -> tuple[Parts, list[str]]:
         note += f", with labels from column {abridge(names, 5)}"
     note += f". Not used: column {abridge(unused, 20)}." if unused else "."
     return ((x, ends.y(y) if len(y) > 1 else y[0]) if y else (x,)), [note]
+
+
+def _check_total(table: Table, inputs: Sequence[Columns], ends: Ends) -> None:
+    """A spreadsheet's row of totals would be an example far larger than any other."""
+    kinds = itertools.zip_longest(inputs, ends.inputs)
+    columns = [i for own, end in kinds if end is None or end.dtype != tf.string for i in own]
+    if not columns or len(table.rows) <= _FEWEST_SUMMED:
+        return
+    values = _stacked(table, columns)
+    is_larger = np.abs(values[-1]) > np.abs(values[:-1]).max(0)
+    if is_larger.any() and np.allclose(values[-1], values[:-1].sum(0), _ROUNDING, _ROUNDING):
+        advice = (
+            "It holds the sums of the rows above it. Remove it, or move it if it is an example."
+        )
+        raise table.error(next(reversed(table.rows)), advice)
 
 
 def _has_header(table: Table) -> bool:

@@ -73,6 +73,7 @@ class NumberFilesTest(parameterized.TestCase, tf.test.TestCase):
         ("a,b,label\n1,2,1\n4,5,0", "has 2 columns, beside the labels"),
         ("a,b,c,y,label\n1,2,3,1,1", "several columns that are named as labels"),
         ("a,b,c\n", "no examples"),
+        ("a,b,c\n1,2,3\n4,5,6\n7,8,.25\n12,15,9.3", "line 5, .* sums of the rows above"),
     )
     def test_nothing_is_guessed(self, content, message):
         with self.assertRaisesRegex(mt.MorphtoolsError, message):
