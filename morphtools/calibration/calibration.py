@@ -113,9 +113,11 @@ def measure(
     maps = given.damaged(lambda weight: id(weight.variable) in cuttable, watchers)
     maps |= {key: given.maps[key] for key in consumers.channels}
     tables = linear_maps.find_tables(given.graph) if watchers else {}
-    maps |= {key: list(e.heads) for key, e in tables.items() if e.heads and key in watchers}
+    tied = {key: each for key, each in tables.items() if each.heads and key in watchers}
+    maps |= {key: list(each.heads) for key, each in tied.items()}
+    lookups = {key: each.lookups for key, each in tied.items()}
     others = [each.variable for each in consumers.others]
-    measurer = Measurer(given, maps, consumers.channels, others, watchers)
+    measurer = Measurer(given, maps, consumers.channels, others, watchers, lookups)
     with bar.phase(f"Measuring on {examples.count} examples") as step:
         measured = measurer.run(batches, step)
     held_out = Comparison(given.forward(), measured.kinds, [b for b in batches if b.is_held_out])

@@ -58,6 +58,9 @@ class Watcher(Protocol):
     def see(self, inputs: tf.Tensor, gradients: np.ndarray | None, rows: float) -> None:
         """Takes some rows as (1, row, column), which stand for so many `rows` of an example."""
 
+    def see_lookups(self, gradients: tf.Tensor, examples: int) -> None:
+        """Takes likewise the gradients at all that some examples look up in a tied table."""
+
 
 class Sample(NamedTuple):
     """The rows of one product and batch that the outputs depend on, or some of them.
@@ -95,6 +98,7 @@ class Measurer:
         ranked: The ids of those whose moments are wanted.
         others: Variables for whose entries the harm of zeroing them is wanted.
         watchers: By the ids of some of `maps`.
+        lookups: For those of them that are tables too, the ops that look rows up.
 
     Attributes:
         moments: By the id of each of `ranked`.
@@ -109,6 +113,7 @@ class Measurer:
         ranked: Collection[int],
         others: Sequence[tf.Variable],
         watchers: Mapping[int, Watcher],
+        lookups: Mapping[int, Sequence[Node]],
     ) -> None:
         self._given, self._rng, self._watchers = given, np.random.default_rng(0), watchers
         uses = list(itertools.chain(*maps.values()))
@@ -132,7 +137,7 @@ class Measurer:
         # And the first group in the pass back in which the same rows have always had one.
         self._leaders = np.zeros(len(self._groups), int)
         self._examples = 0
-        self._build(others)
+        self._build(others, lookups)
 
     def run(self, batches: Sequence[Minibatch], step: Callable[[float], None]) -> Measurement:
         """Takes the measurements. `step` is told each share of the work that is done."""
@@ -151,16 +156,21 @@ class Measurer:
             step(batch.size / count)
         return self._found
 
-    def _build(self, others: Sequence[tf.Variable]) -> None:
-        """Adds the backward pass, with a stage for each group and a last one for `others`."""
+    def _build(self, others: Sequence[tf.Variable], lookups: Mapping[int, Sequence[Node]]) -> None:
+        """Adds the backward pass, with a stage for each group, for `lookups` and for `others`."""
         given, uses = self._given, list(itertools.chain(*self._groups))
         graph, outputs = given.interpreter.graph, [each.compared for each in given.outputs]
         handles = {id(v): h for v in others if (h := tf_internals.handle_in(graph, v)) is not None}
         with graph.as_default():
             self._probes = [tf.compat.v1.placeholder(each.dtype, each.shape) for each in outputs]
-            found = _gradients(
-                outputs, [*(u.output for u in uses), *handles.values()], self._probes
-            )
+            rows = [(key, node.op.outputs[0]) for key in lookups for node in lookups[key]]
+            wanted = [*(u.output for u in uses), *handles.values(), *(each for _, each in rows)]
+            found = _gradients(outputs, wanted, self._probes)
+            at_rows = collections.defaultdict(list)
+            for (key, _), gradient in zip(rows, found[len(found) - len(rows) :], strict=True):
+                if gradient is not None:
+                    at_rows[key].append(tf.reshape(gradient, [1, -1, gradient.shape[-1]]))
+            at_lookups = [tf.concat(each, 1) for each in at_rows.values()]
             self._check_sight(uses, found)
             at_outputs = iter(
                 tf.zeros_like(use.output) if gradient is None else gradient
@@ -171,18 +181,18 @@ class Measurer:
                 key: tf.square(
                     tf.cast(tf.raw_ops.ReadVariableOp(resource=h, dtype=g.dtype) * g, "float32")
                 )
-                for (key, h), g in zip(handles.items(), found[len(uses) :], strict=True)
+                for (key, h), g in zip(handles.items(), found[len(uses) :], strict=False)
                 if g is not None
             }
-        self._harmed = list(harms)
+        self._harmed, self._tables = list(harms), list(at_rows)
         self._fetches = [*traced.flat(given.outputs), *given.described.returned]
         read = {*self.moments, *self._watchers}
         for use in uses:
             self._fetches += [use.output_shape, tracing.end_of(use, self._found.chains[use])]
             self._fetches += [use.data] * (id(use.variable) in read)
-        fetches = [self._fetches, *backward, list(harms.values())]
+        fetches = [self._fetches, *backward, at_lookups, list(harms.values())]
         stages = given.interpreter.stages(fetches, [*given.interpreter.inputs, *self._probes])
-        self._forward, *self._backward, self._harms = (each.bind() for each in stages)
+        self._forward, *self._backward, self._lookups, self._harms = (e.bind() for e in stages)
 
     def _check_sight(self, uses: Sequence[LinearMap], found: Sequence[tf.Tensor | None]) -> None:
         """Raises if the outputs need a layer that is ranked, and no gradient says how much."""
@@ -224,6 +234,9 @@ class Measurer:
             self._sample(
                 group, shapes, flat, np.flatnonzero(mask), values, batch.size / count, count
             )
+        if depth == len(self._groups) - 1:
+            for key, gradients in zip(self._tables, self._lookups(state), strict=True):
+                self._watchers[key].see_lookups(gradients, batch.size)
         for key, harm in zip(self._harmed, self._harms(state), strict=True):
             self.harms[key] = self.harms.get(key, 0) + harm.numpy() / count
 

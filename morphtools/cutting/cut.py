@@ -50,11 +50,16 @@ class Choice:
 
 @dataclasses.dataclass(frozen=True)
 class Cut:
-    """A choice that has been carried out and proved."""
+    """A choice that has been carried out and proved.
+
+    Attributes:
+        loss: After a refit, that of a `Shift` on the examples held out.
+    """
 
     choice: Choice
     surgery: Surgery
     result: Result
+    loss: float = np.nan
 
     def with_result(self, **fields: Any) -> "Cut":
         """Returns this cut with more in its result."""
@@ -117,8 +122,9 @@ def _shift(graph: KerasGraph, model: Model, inputs: Nest, visit: replay.Visitor)
 def refitted(choice: Choice, calibration: Calibration, bar: ProgressBar) -> Cut:
     """Removes channels, and refits the layers that stay."""
     surgery, graph = traced(choice, calibration)
+    shift = calibration.refit(surgery, graph, bar)
     return (
-        _cut(choice, surgery, calibration.refit(surgery, graph, bar).largest)
+        dataclasses.replace(_cut(choice, surgery, shift.largest), loss=shift.loss)
         .with_result(held_out=calibration.held_out)
         .warning(*calibration.problems)
     )

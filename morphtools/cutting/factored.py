@@ -183,7 +183,7 @@ def _carry_out(choice: Choice, built: _Built, subject: Subject) -> Cut:
 
     That model has the given one's ops, so that the refit can compare the two.
     """
-    model, fields = built.surgery.model, {}
+    model, fields, loss = built.surgery.model, {}, np.nan
     if subject.examples is None:
         narrow = cut.sliced(choice)
         thinned = assembly.thinnings(narrow, built.splits, {})
@@ -195,9 +195,9 @@ def _carry_out(choice: Choice, built: _Built, subject: Subject) -> Cut:
         thinned = assembly.thinnings(narrow, built.splits, subject.statistics)
         calibration.fit(narrow, Traced(graph), thinned, subject.bar)
         assembly.fill(built.surgery, narrow, built.splits, thinned)
-        shift = calibration.comparison.shift_of(_forward(model, calibration)).largest
+        loss, shift = calibration.comparison.shift_of(_forward(model, calibration))
         fields = {"held_out": calibration.held_out, "warnings": tuple(calibration.problems)}
-    return _described(choice, built, shift).with_result(**fields)
+    return dataclasses.replace(_described(choice, built, shift), loss=loss).with_result(**fields)
 
 
 def _described(choice: Choice, built: _Built, shift: float) -> Cut:
@@ -216,15 +216,10 @@ def _forward(model: Model, calibration: Calibration) -> Callable:
 
 def _wins(split: Cut, plain: Cut, calibration: Calibration, is_cheap: bool) -> bool:
     """Few examples are held out, so the fitted ones must agree, where they are soon run."""
-    comparisons = [calibration.comparison]
-    if is_cheap:
-        sizes = np.cumsum([each.size for each in calibration.batches])
-        batches = calibration.batches[: int(np.searchsorted(sizes, _COMPARED_EXAMPLES)) + 1]
-        comparisons.append(
-            Comparison(calibration.given.forward(), calibration.measured.kinds, batches)
-        )
-    forwards = [_forward(each.result.model, calibration) for each in (split, plain)]
-    losses = np.array(
-        [[each.shift_of(forward).loss for forward in forwards] for each in comparisons]
-    )
-    return bool((losses[:, 0] < losses[:, 1]).all() and losses[-1, 0] < _WORTHWHILE * losses[-1, 1])
+    if not is_cheap or not split.loss < plain.loss:
+        return split.loss < _WORTHWHILE * plain.loss
+    sizes = np.cumsum([each.size for each in calibration.batches])
+    batches = calibration.batches[: int(np.searchsorted(sizes, _COMPARED_EXAMPLES)) + 1]
+    fitted = Comparison(calibration.given.forward(), calibration.measured.kinds, batches)
+    own, other = (fitted.shift_of(_forward(e.result.model, calibration)) for e in (split, plain))
+    return own.loss < _WORTHWHILE * other.loss

@@ -21,14 +21,31 @@ class Moment(NamedTuple):
     is_carried: bool = False
 
 
+class Lookups(NamedTuple):
+    """The other use of a tied head's table.
+
+    Attributes:
+        rows: The second moment of the rows that are looked up.
+        gradients: That of the gradients at those, for each row of the head's.
+    """
+
+    rows: np.ndarray
+    gradients: np.ndarray
+
+
 class Decomposition:
     """Of one matrix. At most one of the moments is carried.
+
+    Args:
+        lookups: Their rows spread about as WGW' does, so their gradients can join the inputs.
 
     Attributes:
         harms: What dropping each direction costs for each row, twice over, the largest first.
     """
 
-    def __init__(self, matrix: np.ndarray, inputs: Moment, gradients: Moment) -> None:
+    def __init__(
+        self, matrix: np.ndarray, inputs: Moment, gradients: Moment, lookups: Lookups | None = None
+    ) -> None:
         self._matrix = matrix
         is_narrow = len(matrix) < matrix.shape[1] and not inputs.is_carried
         self._is_of_inputs = gradients.is_carried or is_narrow
@@ -43,6 +60,9 @@ class Decomposition:
                 _damped(gradients.values, _GRADIENT_DAMPING),
             )
         self._root = _root(curvature)
+        if lookups is not None and self._is_of_inputs:
+            ratios = scipy.linalg.cho_solve((self._root, True), lookups.rows).diagonal()
+            spread += ratios.mean() * lookups.gradients
         harms, vectors = scipy.linalg.eigh(self._root.T @ spread @ self._root, driver="evd")
         self.harms, self._vectors = np.maximum(harms[::-1], 0), vectors[:, ::-1]
 
@@ -81,7 +101,7 @@ def _carried(moment: Moment, matrix: np.ndarray, share: float = DAMPING) -> np.n
     prior = (matrix.T @ matrix).astype(np.float64)
     has_size = prior.diagonal() > 0
     ratios = moment.values.diagonal()[has_size] / prior.diagonal()[has_size]
-    return moment.values + DAMPING * (np.median(ratios) if ratios.size else 0) * prior
+    return moment.values + share * (np.median(ratios) if ratios.size else 0) * prior
 
 
 def _root(moment: np.ndarray) -> np.ndarray:

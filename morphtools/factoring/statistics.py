@@ -11,7 +11,7 @@ from morphtools.calibration.traced import Traced
 from morphtools.channels.structure import Form
 from morphtools.data.examples import Minibatch
 from morphtools.factoring.candidates import Candidate
-from morphtools.factoring.decomposition import Decomposition, Moment
+from morphtools.factoring.decomposition import Decomposition, Lookups, Moment
 from morphtools.graph.flat import Node
 
 # The least share of a table's weight that is spread evenly, for the rows that the data lacks.
@@ -37,6 +37,7 @@ class Statistics:
         self.frequencies: np.ndarray | None = None
         self._gradients, self._inputs = Moments(), {form: Moments() for form in candidate.forms}
         self._between: np.ndarray | int = 0
+        self._at_lookups, self._looked_up = Moments(), 0
         self._sum, self._count = np.zeros(candidate.shape[0]), 0
 
     def see(self, inputs: tf.Tensor, gradients: np.ndarray | None, rows: float) -> None:
@@ -57,6 +58,10 @@ class Statistics:
             self._gradients.add(gradients)
         elif gradients is not None and self._gradients.count < _MOST_CARRIED:
             self._gradients.add(product(gradients, candidate.matrix().T[None]))
+
+    def see_lookups(self, gradients: tf.Tensor, examples: int) -> None:
+        self._at_lookups.add(gradients)
+        self._looked_up += examples
 
     @property
     def is_known(self) -> bool:
@@ -107,7 +112,8 @@ class Statistics:
             kept = layout.folded(mask).any(0 if self._is_carried(form) else 1)
             values = _only(values, np.flatnonzero(kept))
         inputs = Moment(values, self._is_carried(form))
-        return Decomposition(matrix, inputs, self.gradients(layout.trail, self._between, part))
+        gradients = self.gradients(layout.trail, self._between, part)
+        return Decomposition(matrix, inputs, gradients, self._lookups(kernel, part))
 
     def release(self) -> None:
         """Lets go of the inputs' moments, if the refit will have its own."""
@@ -122,6 +128,14 @@ class Statistics:
             between = between if np.any(between) else np.eye(trail)
             values = np.kron(between * trail / np.trace(between), values)
         return Moment(values, is_wide)
+
+    def _lookups(self, kernel: np.ndarray, part: Part | None) -> Lookups | None:
+        if not self._at_lookups.count or not self.rows:
+            return None
+        gradients = self._at_lookups.second(centred=False)[0]
+        gradients *= self._at_lookups.count / self._looked_up / self.rows
+        kept = gradients if part is None else _only(gradients, part[0])
+        return Lookups(self.row_moment(kernel.T), kept)
 
     def _is_carried(self, form: Form) -> bool:
         rows, columns = self.candidate.layout(form).shape(*self.candidate.shape)

@@ -190,6 +190,17 @@ class BudgetTest(parameterized.TestCase, tf.test.TestCase):
         (again := prune(loaded, 0.8, data=ids).model).save(path)
         self.assertAllClose(mt.load(path, custom_objects={"Tied": Tied})(ids), again(ids))
 
+    def test_a_tied_table_keeps_what_only_its_lookups_need(self):
+        (model := Tied())(ids := np.random.default_rng(0).integers(200, size=(300, 6)))
+        model.table.embeddings.assign(noise(200, 32))
+        # The lookups are read in 8 directions, and the head gets the other 24, each fainter.
+        kernel = np.zeros((32, 32), "float32")
+        kernel[:8, 8:] = noise(8, 24, seed=1) * 0.8 ** np.arange(24)
+        model.mix.kernel.assign(kernel)
+        result = prune(model, 0.85, data=ids, keep=[model.mix.name])
+        self.assertLess(result.structure.ranks["table"], 24)
+        self.assertLess(error(model(ids), result.model(ids)), 0.05)
+
     @parameterized.parameters("MultiHeadAttention", "GroupQueryAttention")
     def test_attention_in_a_class_loses_heads_and_rank(self, kind):
         class Block(layers.Layer):
