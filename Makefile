@@ -13,15 +13,22 @@ ONE_THREAD := OMP_NUM_THREADS=1 OPENBLAS_NUM_THREADS=1 TF_NUM_INTRAOP_THREADS=1
 # Without bytecode, each of the many processes that tests start would compile TensorFlow anew.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo docs test test-hub test-jax with-torch bench-time bench-files bench-one-shot test-quick test-tpu-tensorflow test-installs bench bench-accuracy bench-tpu calibrate sweep lint clean
+.PHONY: demo docs test test-tensorflow test-others test-hub test-jax with-torch bench-time bench-files bench-one-shot test-quick test-tpu-tensorflow test-installs bench bench-accuracy bench-tpu calibrate sweep lint clean
 
 demo: $(VENV)/.demo
 	$(BIN)/morphtools demo --out "$(OUT)" --overwrite
 
-test: $(VENV)/.compile test-hub test-jax
+# The parts run side by side, so that no core idles while one of them ends.
+test: $(VENV)/.compile
+	$(MAKE) --jobs 2 --keep-going test-tensorflow test-others
+
+test-tensorflow: $(VENV)/.compile
 	$(ONE_THREAD) $(BIN)/pytest $(WORKERS) -rs
 
-# A process has one backend. These tests keep two cores busy by themselves, with their child.
+test-others:
+	$(MAKE) --jobs 1 --keep-going test-hub test-jax WORKERS=
+
+# A process has one backend.
 test-jax: $(VENV)/.dev
 	$(ONE_THREAD) KERAS_BACKEND=jax JAX_PLATFORMS=cpu TPU_SKIP_MDS_QUERY=1 $(BIN)/pytest tests/on_jax
 

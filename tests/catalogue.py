@@ -18,7 +18,7 @@ def model(*input_shapes):
 def build(name, seed=0, library="keras"):
     """Builds a model of the catalogue, with weights that differ."""
     with kit.using(library) as module:
-        module.utils.set_random_seed(seed)
+        kit.seed_weights(seed, module)
         return kit.randomize(MODELS[name](), seed)
 
 

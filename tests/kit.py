@@ -4,6 +4,7 @@ import contextlib
 import importlib
 import math
 import types
+from unittest import mock
 
 import keras
 import numpy as np
@@ -53,6 +54,15 @@ def using(name):
         yield _current[-1]
     finally:
         _current.pop()
+
+
+def seed_weights(seed, module=keras):
+    """Initializers are stateless. TensorFlow's own seed would make it drop all its kernels."""
+    with (
+        mock.patch.object(tf.random, "set_seed"),
+        mock.patch.object(tf.compat.v2.random, "set_seed"),
+    ):
+        module.utils.set_random_seed(seed)
 
 
 def library_of(model):
@@ -161,7 +171,7 @@ def count_kernels(model):
     return sum(math.prod(w.shape) for w in model.weights if "kernel" in short_name(w))
 
 
-def count_flops(model, input_shape=None):
+def count_flops(model, input_shape=None, run=None):
     """Counts FLOPs layer by layer, from kernel sizes and the shapes in one eager call."""
     total = 0
 
@@ -204,7 +214,7 @@ def count_flops(model, input_shape=None):
         vars(layer)["call"] = counting(layer, layer.call)
     try:
         x = inputs_for(model, 1) if input_shape is None else np.ones((1, *input_shape), "float32")
-        infer(model, tf.nest.map_structure(tf.constant, x))
+        run(model, x) if run else infer(model, tf.nest.map_structure(tf.constant, x))
     finally:
         for layer, call in zip(counted, own_calls, strict=True):
             del vars(layer)["call"]

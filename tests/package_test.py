@@ -89,7 +89,8 @@ class PackageTest(absltest.TestCase):
         order = """
             errors options _util tpu_util graph keras_compat frontend data readers outputs trainer
             channels runtimes costs selection surgery calibration factoring tf1_graphs io shipping
-            regularizer cloud inspection report cutting pruning shrinking extend on_jax demo cli v1
+            regularizer cloud inspection report cutting pruning teaching shrinking extend on_jax
+            demo cli v1
         """.split()  # noqa: SIM905
         source = ROOT / "morphtools"
         for path in source.rglob("*.py"):

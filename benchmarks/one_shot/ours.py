@@ -20,7 +20,7 @@ from benchmarks import timing
 from benchmarks.one_shot import BUDGETS, rows, store
 
 WAYS = {True: "morphtools", False: "channels only"}
-_PROMPT, _WRITTEN = 16, 32
+_PROMPT, _WRITTEN, _WINDOWS = 16, 32, 4
 
 
 def measure(folder: pathlib.Path, name: str, factor: bool) -> None:
@@ -33,8 +33,12 @@ def measure(folder: pathlib.Path, name: str, factor: bool) -> None:
     data, is_language_model = task.calibration, task.metric == "perplexity"
 
     def predict() -> float:
-        """All the logits of a language model would fill the memory."""
-        return 0 if is_language_model else _timed(lambda: task.model.predict(data, verbose=0))[1]
+        if not is_language_model:
+            return _timed(lambda: task.model.predict(data, verbose=0))[1]
+        # All its logits would fill the memory, and each batch takes the same time.
+        batch = {name: each[:_WINDOWS] for name, each in data.items()}
+        seconds = _timed(lambda: [task.model.predict_on_batch(batch).size for _ in range(4)])[1]
+        return seconds * len(data["token_ids"]) / _WINDOWS / 4
 
     predict()
     pruner, before = mt.Pruner(task.model, data=data, verbose=False), predict()

@@ -4,9 +4,22 @@ import contextlib
 import re
 from collections.abc import Iterator
 
+import keras
 import tensorflow as tf
 
 from morphtools.errors import OutOfMemoryError, cause_of
+
+
+def strategy_of(model: object) -> tf.distribute.Strategy:
+    """Returns the strategy that a model was built under. For one of JAX that is the default."""
+    return getattr(model, "distribute_strategy", None) or tf.distribute.get_strategy()
+
+
+def replicas_of(model: object) -> int:
+    """Returns into how many parts a batch is split."""
+    if keras.backend.backend() == "tensorflow" or not (found := keras.distribution.distribution()):
+        return strategy_of(model).num_replicas_in_sync
+    return int(found.device_mesh.shape[found.device_mesh.axis_names.index(found.batch_dim_name)])
 
 
 @contextlib.contextmanager

@@ -47,7 +47,7 @@ def main(argv: Sequence[str]) -> int:
 
 
 def _dispatch(arguments: argparse.Namespace) -> int | None:
-    quiet_import.leave_jax(arguments.command, getattr(arguments, "action", None))
+    quiet_import.leave_jax(arguments)
     match arguments.command:
         case "demo":
             return _imported("shrink_command").demo(arguments.out, arguments.overwrite)

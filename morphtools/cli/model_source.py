@@ -47,7 +47,13 @@ def load_model(config: RunConfig) -> Model:
         )
     if changes:
         model.compile(**own | changes)
-    return model if config.precision is None else model_copies.in_precision(model, config.precision)
+    if config.precision is None:
+        return model
+    if keras.backend.backend() == "jax":
+        from morphtools.on_jax import forwarded
+
+        return forwarded.call(model_copies.in_precision, model, {"policy": config.precision})
+    return model_copies.in_precision(model, config.precision)
 
 
 def _class_named(kind: str, name: str, module: ModuleType) -> type:

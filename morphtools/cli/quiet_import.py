@@ -1,5 +1,6 @@
 """Imports TensorFlow for the command, without its start-up messages."""
 
+import argparse
 import contextlib
 import os
 import shutil
@@ -11,16 +12,19 @@ from morphtools._util import backend_check
 from morphtools.errors import MorphtoolsError
 
 
-def leave_jax(command: str, action: str | None) -> None:
-    """A command goes from files to files, which any backend reads. So it runs on TensorFlow."""
+def leave_jax(arguments: argparse.Namespace) -> None:
+    """A command goes from files to files, which any backend reads. So only `shrink` needs JAX."""
     if not backend_check.wants_jax():
         return
-    if command == "shrink" or action == "selftest":
+    if getattr(arguments, "action", None) == "selftest":
         raise MorphtoolsError(
-            f"`morphtools {' '.join(filter(None, (command, action)))}` trains on TensorFlow, and "
-            "Keras's backend is JAX. Set KERAS_BACKEND=tensorflow, or to train on JAX's devices "
-            "call shrink from Python."
+            "`morphtools tpu selftest` tries TensorFlow's way to a TPU, and Keras's backend is "
+            "JAX. Set KERAS_BACKEND=tensorflow, or run examples/tpu_jax.py."
         )
+    if arguments.command == "shrink":
+        if arguments.dry_run:  # A job that is running may have the accelerators.
+            os.environ["JAX_PLATFORMS"] = "cpu"
+        return
     os.environ.update(KERAS_BACKEND="tensorflow", CUDA_VISIBLE_DEVICES="-1", JAX_PLATFORMS="cpu")
     os.environ.pop("XLA_FLAGS", None)  # TensorFlow aborts on a flag that only JAX knows.
 

@@ -24,6 +24,7 @@ from morphtools.errors import MorphtoolsError, amount, printable
 from morphtools.io.save import save
 from morphtools.keras_compat import libraries
 from morphtools.keras_compat.protocols import Model
+from morphtools.on_jax import distribution, entry
 from morphtools.options import Options
 from morphtools.report import page
 from morphtools.report.result import Result, print_result
@@ -68,19 +69,22 @@ def dry_run(config: RunConfig, overwrite: bool, config_path: Location, resume: b
     folder.check()
     # To connect would reset a TPU, or join the workers, of a job that may be running.
     is_apart = is_shared(config.tpu, config.devices, config.zone, config.project)
+    if _is_on_jax():
+        distribution.check(config.tpu)
+        is_apart = True
     if is_apart:
         print("No TPU or worker is contacted, so this checks for one replica.", file=sys.stderr)
     strategy = tf.distribute.get_strategy() if is_apart else _connect(config)
     setup = _prepare(config, strategy, folder)
     if folder.resumes:
         read_state(folder.checkpoints, setup.new_state(libraries.digest(setup.model)), resume)
-    for frozen in setup.analysis.frozen:
+    for frozen in (found := setup.findings).frozen:
         print(f"Kept whole: {printable(frozen)}.", file=sys.stderr)
-    limit, manner = setup.ramp.limits[0], "with" if setup.teacher or setup.imitates else "without"
-    method = "refit" if setup.choices()["refits"] else setup.method
+    manner = "with" if setup.engine.teacher or setup.imitates else "without"
+    method = "refit" if found.refits else found.method
     print(
         f"The model and the data fit. {setup.steps:,} steps would take the cost from "
-        f"{amount(limit.full)} to {amount(limit.budget)} {setup.analysis.unit}, by the "
+        f"{amount(found.full_cost)} to {amount(found.budget)} {found.unit}, by the "
         f"{method} method, {manner} distillation.",
         file=sys.stderr,
     )
@@ -144,13 +148,23 @@ def _check_inputs(config: RunConfig, config_path: Location) -> None:
             )
 
 
+def _is_on_jax() -> bool:
+    return keras.backend.backend() == "jax"
+
+
 def _connect(config: RunConfig) -> tf.distribute.Strategy:
+    if _is_on_jax():
+        is_shared(config.tpu, config.devices, config.zone, config.project)  # Checks them.
+        distribution.start(config.tpu, config.devices)
+        return tf.distribute.get_strategy()
     return cloud.connect(
         config.tpu, devices=config.devices, zone=config.zone, project=config.project
     )
 
 
 def _prepare(config: RunConfig, strategy: tf.distribute.Strategy, folder: OutFolder) -> Setup:
+    if _is_on_jax():
+        entry.check_install()
     keras.utils.set_random_seed(config.seed)
     with strategy.scope():
         model = load_model(config)

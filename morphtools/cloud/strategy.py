@@ -147,11 +147,19 @@ def _local_devices(wanted: Sequence[str] | str | None) -> tf.distribute.Strategy
         if len(gpus) > 1:
             return tf.distribute.MirroredStrategy(gpus)
         return tf.distribute.get_strategy()
+    chosen = chosen_devices(wanted, [name for name in present if not name.startswith("TPU")])
+    if len(chosen) == 1:
+        return tf.distribute.OneDeviceStrategy(chosen[0])
+    return tf.distribute.MirroredStrategy(chosen)
+
+
+def chosen_devices(wanted: Sequence[str] | str, present: Sequence[str]) -> list[str]:
+    """Returns those of the devices, such as "GPU:0", that are asked for by name or by type."""
     chosen = []
     for given in [wanted] if isinstance(wanted, str) else wanted:
         name = given.upper().removeprefix("/").removeprefix("DEVICE:")
         found = [each for each in present if name in (each, each.partition(":")[0])]
-        if not found or name.startswith("TPU"):
+        if not found:
             raise MorphtoolsError(
                 f"There is no device {given!r} to use here. Found {', '.join(present)}. For a TPU, "
                 'ask for tpu="local".'
@@ -159,6 +167,4 @@ def _local_devices(wanted: Sequence[str] | str | None) -> tf.distribute.Strategy
         chosen += found
     if not chosen:
         raise MorphtoolsError(f"devices is empty. Expected some of {', '.join(present)}.")
-    if len(set(chosen)) == 1:
-        return tf.distribute.OneDeviceStrategy(chosen[0])
-    return tf.distribute.MirroredStrategy(list(dict.fromkeys(chosen)))
+    return list(dict.fromkeys(chosen))

@@ -9,7 +9,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from morphtools._util import client, tf_errors
+from morphtools._util import client, devices, tf_errors
 from morphtools.data import (
     arrays,
     client_batches,
@@ -97,7 +97,7 @@ class Feed:
     ) -> None:
         self._model, self.fitting = model, fitting
         self._steps_per_epoch, self._imitates = steps, False
-        self._replicas = model.distribute_strategy.num_replicas_in_sync
+        self.replicas = devices.replicas_of(model)
         self._preprocess = model_inputs.preprocessor(model)
         # Kept, since the datasets of arrays work only while their source lives.
         self._sources = given
@@ -113,7 +113,7 @@ class Feed:
                 steps, shuffle = self._steps_per_epoch, fitting.shuffle
                 self._unprocessed = mixing.for_training(source, batch_size, steps, shuffle, mixes)
             training = self._unprocessed
-            datasets.check_split(training, self._replicas)
+            datasets.check_split(training, self.replicas)
             self.training = training.then(self._preprocessed)
             if fitting.class_weight:
                 self.training = self.training.then(self._weighted)
@@ -126,6 +126,11 @@ class Feed:
                     datasets.for_validation(source, batch_size, steps)
                 )
                 self.first[VALIDATION] = unpacked(self._first_part(self.validation, VALIDATION))
+
+    @property
+    def steps_per_epoch(self) -> int:
+        """The number of training batches in an epoch."""
+        return self.training.steps_per_epoch
 
     def hold_out(self, batch_size: int, keeps_validation: bool) -> None:
         """Prepares for a run with no labels, which needs examples that it does not train on."""
@@ -140,7 +145,7 @@ class Feed:
             count = min(-(-source.count // held_out.STRIDE), held_out.MOST)
             parts = np.split(np.random.default_rng(0).permutation(source.count), [count])
             self._sources = dict(zip((VALIDATION, TRAIN), map(source.select, parts), strict=True))
-            whole = (source.count - count) // self._replicas * self._replicas
+            whole = (source.count - count) // self.replicas * self.replicas
             batch_size = min(batch_size, whole or batch_size)
         self.open(batch_size)
         if self.validation is None:
@@ -177,18 +182,16 @@ class Feed:
             if (self._imitates and y is None) or not libraries.is_own(self._model, _STEPS[name])
         ]
 
-    def check_values(self, model: Model) -> None:
-        """Looks for NaN and labels out of range. Of a training dataset it takes the first batch."""
-        for argument in self.stock_arguments():
-            source, x = self._sources.get(argument), self.first[argument][0]
-            with tf_errors.data_errors():
-                checks = value_checks.ValueChecks(model, x, argument)
-                if isinstance(source, ArraySource) and self._preprocess is None:
-                    checks.check_arrays(source.parts)
-                elif argument == TRAIN:
-                    checks.check_batches([self.batch])
-                else:
-                    checks.check_batches(datasets.each_batch(self.validation))
+    def validation_batches(self) -> Iterator[Nest]:
+        """Yields one pass."""
+        return datasets.each_batch(self.validation)
+
+    def to_check(self, argument: str) -> Iterator[Nest]:
+        """Yields all the data of one argument, but of a training dataset only the first batch."""
+        source = self._sources.get(argument)
+        if isinstance(source, ArraySource) and self._preprocess is None:
+            return value_checks.blocks(source.parts)
+        return iter([self.batch]) if argument == TRAIN else self.validation_batches()
 
     def identity(self) -> dict[str, Any]:
         """Returns what tells this data from other data. None stands for what cannot be told."""
@@ -238,11 +241,19 @@ class Feed:
 
     def _parts(self, element: Nest) -> list[Nest]:
         """An eager call holds all its activations, and on one device."""
-        if self._replicas == 1 or not (count := datasets.size_of(element)):
+        if self.replicas == 1 or not (count := datasets.size_of(element)):
             return [element]
-        size = -(-count // self._replicas)
+        size = -(-count // self.replicas)
         with client.scope():
             return [_rows(element, start, start + size) for start in range(0, count, size)]
+
+
+def check_values(feed: Feed, model: Model) -> None:
+    """Looks for NaN, and for labels out of range."""
+    for argument in feed.stock_arguments():
+        with tf_errors.data_errors():
+            checks = value_checks.ValueChecks(model, feed.first[argument][0], argument)
+            checks.check_batches(feed.to_check(argument))
 
 
 def _is_stateful(model: Model) -> bool:

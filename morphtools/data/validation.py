@@ -15,7 +15,7 @@ from morphtools.data import arrays, contents, datasets, examples, feed, model_in
 from morphtools.data.arrays import ArraySource
 from morphtools.data.feed import VALIDATION
 from morphtools.data.sources import DataSource
-from morphtools.data.value_checks import ValueChecks
+from morphtools.data.value_checks import ValueChecks, blocks
 from morphtools.errors import MorphtoolsError, cause_of
 from morphtools.keras_compat import libraries
 from morphtools.keras_compat.protocols import Model, Nest
@@ -137,7 +137,7 @@ def read(model: Model, source: DataSource) -> Validation:
             model, "test_step"
         )
         if isinstance(source, ArraySource) and is_direct:
-            ValueChecks(model, None, VALIDATION).check_arrays(source.parts[:1])
+            ValueChecks(model, None, VALIDATION).check_batches(blocks(source.parts[:1]))
         return Validation.of(feed.with_fitting_labels(model, source, VALIDATION))
 
 

@@ -30,16 +30,6 @@ class ValueChecks:
     def __init__(self, model: Model, x: Nest, argument: str) -> None:
         self._model, self._x, self._argument = model, x, argument
 
-    def check_arrays(self, parts: Parts) -> None:
-        """Checks every example of a nest of `LazyArray`. Image files are not decoded for it."""
-        held = [each for each in keras.tree.flatten(parts) if not each.is_streamed]
-        spans = max((list(each.spans()) for each in held), key=len, default=[])
-
-        def block(span: slice) -> Nest:
-            return keras.tree.map_structure(lambda a: None if a.is_streamed else a[span], parts)
-
-        self.check_batches(map(block, spans))
-
     def check_batches(self, batches: Iterable[Nest]) -> None:
         """Checks each of them."""
         tried: set[str] = set()
@@ -89,6 +79,13 @@ class ValueChecks:
             return
         if wrong.size:
             raise MorphtoolsError(f"{expected}, but {self._argument} has the label {wrong[0]}.")
+
+
+def blocks(parts: Parts) -> Iterator[Nest]:
+    """Yields every example of a nest of `LazyArray`. Image files are not decoded for it."""
+    held = [each for each in keras.tree.flatten(parts) if not each.is_streamed]
+    for span in max((list(each.spans()) for each in held), key=len, default=[]):
+        yield keras.tree.map_structure(lambda a, at=span: None if a.is_streamed else a[at], parts)
 
 
 def _is_dense(thing: object) -> bool:

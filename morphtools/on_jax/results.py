@@ -24,15 +24,16 @@ class Kept:
         self.key, self.child = child.new_key(), child.current()
         self.child.keep_for(self, self.key)
 
-    def call(self, model: Model, task: Callable[..., Any], *args: object) -> Any:
-        """Does a task on it, with the weights that `model` has now."""
+    def call(self, model: Model | None, task: Callable[..., Any], *args: object) -> Any:
+        """Does a task on it, with the weights that `model` has now, if one is given."""
         if not self.child.is_alive:
             raise MorphtoolsError(
-                "The process that held this result's examples was interrupted. Prune again, or "
-                "write the model with result.model.save."
+                "The process that analysed the model was interrupted, and with it went what it had "
+                "measured. Make the call again. A result's model can still be saved by its `save`."
             )
-        synchronize(model)
-        self.child.call(tasks.at, self.key, tasks.set_weights, model.get_weights())
+        if model is not None:
+            synchronize(model)
+            self.child.call(tasks.at, self.key, tasks.set_weights, model.get_weights())
         return self.child.call(tasks.at, self.key, task, *args)
 
 
@@ -67,6 +68,13 @@ def unpacked(found: Any, given: Model, kept: Kept) -> Any:
     if isinstance(found, tuple) and found and isinstance(found[0], tasks.Made):
         return JaxResult.of(_rebuilt(found[0], given), found[1], kept)
     return _rebuilt(found, given) if isinstance(found, tasks.Made) else found
+
+
+def applied(made: tasks.Made, given: Model) -> surgery.Surgery:
+    """Returns a model that one plan leads to."""
+    (plan,) = made.plans
+    (done := surgery.apply(plan, given)).model.set_weights(made.weights)
+    return done
 
 
 def _rebuilt(made: tasks.Made, given: Model) -> Model:

@@ -1,13 +1,14 @@
 """Lets the child read a dataset, a loader or a generator, which stays in the parent."""
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import keras
 import tensorflow as tf
 
 from morphtools.data import python_batches
+from morphtools.data.arrays import LazyArray
 from morphtools.keras_compat.protocols import Nest
 from morphtools.on_jax import child, server
 
@@ -27,20 +28,6 @@ def batches_of(source: Any) -> Iterator[Nest]:
     return iter(source)
 
 
-def length_of(source: Any) -> int | None:
-    """Returns the number of batches in a pass, or None if there may be no end."""
-    if isinstance(source, keras.utils.PyDataset):
-        return source.num_batches
-    if is_endless(source):
-        return None
-    if isinstance(source, tf.data.Dataset) and source.cardinality() >= 0:
-        return int(source.cardinality())
-    try:
-        return len(source)
-    except TypeError:
-        return sum(1 for _ in batches_of(source))
-
-
 def is_endless(source: Any) -> bool:
     """Returns whether a stream cannot be read to its end and then again."""
     if isinstance(source, tf.data.Dataset):
@@ -53,8 +40,8 @@ def is_endless(source: Any) -> bool:
 class Served:
     """A stream in the parent, for as long as this lives. It is pickled as the child's reader."""
 
-    def __init__(self, source: Any, steps: int | None = None) -> None:
-        self._source, self._steps, self._key = source, steps, child.new_key()
+    def __init__(self, source: Any) -> None:
+        self._source, self._key = source, child.new_key()
         self._passes: dict[int, Iterator[Nest]] = {}
         child.ANSWERERS[self._key] = self
 
@@ -63,12 +50,44 @@ class Served:
         if which is not None:
             return next(self._passes[which], None)
         which = child.new_key()
-        self._passes[which] = itertools.islice(batches_of(self._source), self._steps)
+        self._passes[which] = batches_of(self._source)
         return which
 
     def __reduce__(self) -> tuple[Any, ...]:
-        is_read_once = self._steps is None and is_endless(self._source)
-        return _one_pass if is_read_once else _Loader, (self._key,)
+        return _one_pass if is_endless(self._source) else _Loader, (self._key,)
+
+
+class Lent:
+    """An object in the parent, for as long as this lives. The child calls its methods from afar.
+
+    Args:
+        copied: The attributes whose values go along with it.
+    """
+
+    def __init__(self, thing: object, copied: Sequence[str]) -> None:
+        self._thing, self._copied, self._key = thing, copied, child.new_key()
+        self._served: Served | None = None
+        child.ANSWERERS[self._key] = self
+
+    def answer(self, name: str, args: Sequence[object]) -> Any:
+        """Returns what a method does. Of iterators, only the last one goes on being served."""
+        if isinstance(found := getattr(self._thing, name)(*args), Iterator):
+            found = self._served = Served(found)
+        return keras.tree.map_structure(lambda a: a[:] if isinstance(a, LazyArray) else a, found)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _Borrowed, (self._key, {name: getattr(self._thing, name) for name in self._copied})
+
+
+class _Borrowed:
+    def __init__(self, key: int, copied: dict[str, Any]) -> None:
+        vars(self).update(copied)
+        self._key = key
+
+    def __getattr__(self, name: str) -> Callable[..., Any]:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        return lambda *args: server.ask(self._key, name, args)
 
 
 class _Loader:

@@ -4,7 +4,6 @@ import dataclasses
 import os
 import pathlib
 import tempfile
-import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -12,14 +11,12 @@ import keras
 import numpy as np
 
 from morphtools._util import lineage
-from morphtools.data import validation
 from morphtools.errors import first_line
 from morphtools.keras_compat import attribute_guard
 from morphtools.keras_compat.protocols import Model, Nest
 from morphtools.on_jax import program
 from morphtools.on_jax.parcel import Parcel
 from morphtools.on_jax.server import KEPT
-from morphtools.pruning.baseline import Baseline
 from morphtools.regularizer.dense_term import DenseTerm
 from morphtools.regularizer.regularizer import Regularizer, parts_of
 from morphtools.report.result import Result
@@ -32,6 +29,7 @@ class Home:
 
     model: Model
     owner: Any = None
+    cut: Any = None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -100,8 +98,8 @@ def use(
 
 def _packed(found: Any, home: Home, key: int) -> Any:
     if isinstance(found, Result):
-        KEPT[key] = Home(found.model, (found, home.model))
-        return _made(found.model, home.model), _summary(found)
+        KEPT[key] = Home(found.model, found)
+        return _made(found.model, home.model), summary(found)
     return _made(found, home.model) if isinstance(found, keras.Model) else found
 
 
@@ -113,7 +111,8 @@ def _made(model: Model, given: Model) -> Made:
         return Made((), (), path.read_bytes())
 
 
-def _summary(result: Result) -> Summary:
+def summary(result: Result) -> Summary:
+    """Returns what the parent shows of a result."""
     names = [each.name for each in dataclasses.fields(result) if each.compare]
     shown: dict[str, Any] = {"text": str(result), "html": result._repr_html_()}
     shown["quantization"] = result.quantization
@@ -122,25 +121,7 @@ def _summary(result: Result) -> Summary:
 
 def export(home: Home, path: str | os.PathLike[str]) -> Any:
     """Does `Result.export`."""
-    return home.owner[0].export(path)
-
-
-def quietly(function: Callable[..., Any], model: Model, **arguments: Any) -> Result:
-    """Makes a cut that training is to mend, so that its harm is no news."""
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")
-        return function(model, **arguments)
-
-
-def reappraise(home: Home, validation_data: Any, changes: Mapping[str, Any]) -> Summary:
-    """Measures a result again, after its model has been trained."""
-    result, given = home.owner
-    figures: dict[str, Any] = {"fidelity": result.judge.measure(home.model)} if result.judge else {}
-    if result.metrics_before:
-        source, _ = validation.source_of(given, validation_data)
-        figures["metrics_after"] = Baseline.of(home.model, source).metrics
-    home.owner = dataclasses.replace(result, **figures, **changes), given
-    return _summary(home.owner[0])
+    return home.owner.export(path)
 
 
 def describe(regularizer: Regularizer) -> dict[str, Any]:

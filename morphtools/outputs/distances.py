@@ -1,11 +1,16 @@
 """How far an output is from another model's: the KL divergence, or else the squared error."""
 
 from collections.abc import Callable, Iterable
+from typing import Any
 
 import numpy as np
 import tensorflow as tf
+from keras import ops
 
 from morphtools.outputs.kinds import Kind
+
+# Of Keras's backend, for what is part of a training step.
+Tensor = Any
 
 _TINY = 1e-12
 # A spread below this share of an output's magnitude is rounding.
@@ -17,16 +22,17 @@ _TEACHING_TEMPERATURE = 2.0
 _FEWEST_ROWS, _SPARSE = 6, 0.25
 
 
-def for_teaching(kind: Kind, new: tf.Tensor, old: tf.Tensor, weight: tf.Tensor = None) -> tf.Tensor:
+def for_teaching(kind: Kind, new: Tensor, old: Tensor, weight: Tensor = None) -> Tensor:
     """Returns the mean distance at a fixed temperature (Hinton et al., arXiv 1503.02531)."""
-    new, old = tf.cast(new, tf.float32), tf.cast(old, tf.float32)
+    new, old = ops.cast(new, "float32"), ops.cast(old, "float32")
     if kind in (Kind.NUMBERS, Kind.BINARY_LOGITS):
-        each = tf.square(new - old)
+        each = ops.square(new - old)
     else:
         each = _divergence(*(_logits(kind, a) / _TEACHING_TEMPERATURE for a in (old, new)))
-    if weight is not None and each.shape[: len(weight.shape)].is_compatible_with(weight.shape):
-        each *= tf.cast(weight, tf.float32)[(..., *[None] * (each.shape.rank - len(weight.shape)))]
-    return tf.reduce_mean(each)
+    rank = 0 if weight is None else len(weight.shape)
+    if weight is not None and tf.TensorShape(each.shape[:rank]).is_compatible_with(weight.shape):
+        each *= ops.cast(weight, "float32")[(..., *[None] * (len(each.shape) - rank))]
+    return ops.mean(each)
 
 
 def loss(kind: Kind, new: tf.Tensor, old: tf.Tensor, weights: tf.Tensor) -> float:
@@ -71,9 +77,16 @@ def extremes(new: np.ndarray, old: np.ndarray, weights: np.ndarray | int = 1) ->
     """Returns an output's largest change and its largest magnitude, for `shift`."""
     if old.shape != new.shape:  # As in a detector, a shape may depend on the values.
         return np.zeros(2)
-    is_masked = np.isinf(old) & (new == old)  # As logits often are.
-    new, old = np.where(is_masked, 0, new), np.where(is_masked, 0, old)
-    return np.array([np.abs(each * weights).max(initial=0) for each in (new - old, old)])
+    if (is_masked := np.isinf(old)).any():  # As logits often are.
+        new, old = (np.where(is_masked & (new == old), 0, each) for each in (new, old))
+    return np.array([_magnitude(each, weights) for each in (new - old, old)])
+
+
+def _magnitude(values: np.ndarray, weights: np.ndarray | int) -> float:
+    """Makes no copy of a language model's logits."""
+    if values.ndim and values.size and np.shape(weights)[-1:] in ((), (1,)):
+        values = np.maximum(values.max(-1, keepdims=True), -values.min(-1, keepdims=True))
+    return np.abs(values * weights).max(initial=0)
 
 
 def worst_column(new: np.ndarray, old: np.ndarray, average: Callable = np.mean) -> float:
@@ -102,13 +115,13 @@ def batch_mean(output: tf.Tensor) -> tf.Tensor:
     return tf.broadcast_to(tf.reduce_mean(output, 0), tf.shape(output))
 
 
-def _logits(kind: Kind, values: tf.Tensor) -> tf.Tensor:
-    return tf.math.log(values + _TINY) if kind is Kind.PROBABILITIES else values
+def _logits(kind: Kind, values: Tensor) -> Tensor:
+    return ops.log(values + _TINY) if kind is Kind.PROBABILITIES else values
 
 
-def _divergence(old: tf.Tensor, new: tf.Tensor) -> tf.Tensor:
-    old, new = tf.nn.log_softmax(old), tf.nn.log_softmax(new)
-    return tf.reduce_sum(tf.exp(old) * (old - new), -1, keepdims=True)
+def _divergence(old: Tensor, new: Tensor) -> Tensor:
+    old, new = ops.log_softmax(old), ops.log_softmax(new)
+    return ops.sum(ops.exp(old) * (old - new), -1, keepdims=True)
 
 
 def _temperature(kind: Kind, logits: tf.Tensor) -> tf.Tensor:

@@ -1,1 +1,1 @@
-"""`shrink`: its two methods, fade then cut and cut then train, and the teacher."""
+"""`shrink`: its two methods, fade then cut and cut then train."""

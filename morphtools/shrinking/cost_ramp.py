@@ -3,7 +3,7 @@
 import dataclasses
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 import tensorflow as tf
@@ -17,13 +17,30 @@ from morphtools.selection.ranking import Ranking
 from morphtools.selection.selector import Selector
 from morphtools.selection.target import Target
 from morphtools.shrinking.fader import Fader
-from morphtools.shrinking.saliency import Saliency
+from morphtools.shrinking.saliency import Saliency, SlopeMeter
 from morphtools.shrinking.strength import Strength
+from morphtools.trainer.run import Status
 from morphtools.trainer.workers import Workers
 
 _ROUNDS = 50
 _FADE_STEPS = 30
 _SALIENCY_STEPS = 30
+
+
+class Ramp(Status, Protocol):
+    """What a run needs of a `CostRamp`, which may be in another process."""
+
+    def schedule(self, step: int) -> float:
+        """Runs the round that is due before this step, if any. Returns the steps until the next."""
+
+    def jump(self, step: int) -> None:
+        """Goes to the budget at once, with no fade."""
+
+    def state(self) -> dict[str, Any]:
+        """Returns what a checkpoint needs, besides the variables."""
+
+    def set_state(self, state: dict[str, Any]) -> None:
+        """Goes on from a checkpoint."""
 
 
 class CostRamp:
@@ -85,6 +102,11 @@ class CostRamp:
         return ramp
 
     @property
+    def meter(self) -> SlopeMeter | None:
+        """The part of the saliency that works within a step."""
+        return self.saliency.meter if self.saliency else None
+
+    @property
     def _has_work(self) -> bool:
         return any(each.budget < each.full for each in self.limits)
 
@@ -108,7 +130,7 @@ class CostRamp:
 
     def variables(self) -> dict[str, list[tf.Variable]]:
         """Returns what a step changes."""
-        saliency = {"saliency": [self.saliency.mean]} if self.saliency else {}
+        saliency = {"saliency": [self.meter.mean]} if self.meter else {}
         return {"fading": [self.fader.steps_left]} | saliency
 
     def state(self) -> dict[str, Any]:

@@ -2,12 +2,8 @@
 
 import warnings
 
-import numpy as np
-
-from morphtools.cutting import cut
-from morphtools.cutting.cut import Choice, Cut
+from morphtools.cutting.cut import Cut
 from morphtools.shrinking import model_copies
-from morphtools.shrinking.guidance import Guidance
 from morphtools.shrinking.job import Job
 from morphtools.surgery import optimizer_state
 from morphtools.trainer.loop import Loop
@@ -15,44 +11,38 @@ from morphtools.trainer.loop import Loop
 
 def fade_then_cut(job: Job) -> tuple[Cut, Loop]:
     """A `Method`."""
-    setup, state, element = job.setup, job.state, job.setup.feed.element
-    copy, ramp = setup.copying.model, setup.ramp
-    gates = [each.variable for each in setup.analysis.graph.weights if each.role == "gate"]
-    job.compile(copy, setup.copying.twins, lambda: Loop(copy, element))
+    setup, state, engine = job.setup, job.state, job.setup.engine
+    copy, due = engine.copying.model, setup.findings.steps_before_cut
+    job.compile(copy, engine.copying.twins, lambda: engine.loop(copy))
     wide = None
     if state.cut is None:
-        wide = Loop(copy, element, Guidance(copy, ramp, setup.teacher))
+        wide = engine.loop(copy, engine.guidance(copy, fades=True))
         job.checkpoints.track(wide.variables())
         if not state.step:
             # New gates change the outputs, so then the given model is measured on another copy.
+            is_same = not setup.findings.has_gates
             job.measure_before(
-                Loop(model_copies.to_evaluate(setup.model), element) if gates else wide
+                wide if is_same else engine.loop(model_copies.to_evaluate(setup.model))
             )
-        job.run.train(wide, until=setup.steps_before_cut, schedule=ramp.schedule)
+        job.run.train(wide, until=due, schedule=engine.ramp.schedule)
         wide.average_replicas()
-        if state.step < setup.steps_before_cut:
-            ramp.jump(state.step)
+        if state.step < due:
+            engine.ramp.jump(state.step)
             warnings.warn(
                 f"A callback stopped the run after {state.step} steps, and the cut was due after "
-                f"{setup.steps_before_cut}. The model has been cut to its budget at once, and has "
-                "not recovered from that. Train it further, or ask for fewer epochs.",
+                f"{due}. The model has been cut to its budget at once, and has not recovered from "
+                "that. Train it further, or ask for fewer epochs.",
                 stacklevel=5,
             )
-    else:
-        # The cut is repeated for its layers, some of whose configs take over a gate's scale.
-        for gate, logits in zip(gates, state.cut["logits"], strict=True):
-            gate.assign(np.float32(logits))
 
-    choice = Choice(setup.analysis, ramp.keep, ramp.limits)
-    done = cut.plain(choice, inputs=setup.batch and setup.batch[0])
+    done = engine.faded_cut(None if state.cut is None else state.cut["logits"])
     optimizer_state.carry_optimizer(copy, done.surgery)
-    loop = Loop(done.result.model, element, Guidance(done.result.model, teacher=setup.teacher))
+    loop = engine.loop(done.result.model, engine.guidance(done.result.model))
     for old, new in zip(wide.optimizers if wide else (), loop.optimizers, strict=False):
         if old is not copy.optimizer:
             optimizer_state.carry_state(copy, done.surgery, old, new)
     job.checkpoints.track(loop.variables())
     if state.cut is None:
-        logits = [each.numpy().tolist() for each in gates]
-        state.cut = {"shift": done.result.output_shift, "logits": logits}
+        state.cut = {"shift": done.result.output_shift, "logits": engine.gate_logits()}
         job.checkpoints.save()
     return done, loop

@@ -2,6 +2,7 @@
 
 import numpy as np
 import tensorflow as tf
+from keras import ops
 
 from morphtools.channels.channel_map import Axis
 from morphtools.costs.products import along
@@ -39,12 +40,13 @@ class Fader:
                 if weight.role in ("gamma", "beta") or is_summed or is_read:
                     places.append((weight, along(weight, index, axis.ids)))
         # By the bytes of an array of channels, the weights that it broadcasts to, and its shape.
-        self._targets: dict[bytes, dict[tuple[Weight, tuple[int, ...]], None]] = {}
+        targets: dict[bytes, dict[tuple[Weight, tuple[int, ...]], None]] = {}
         for weight, ids in places:
             if analysis.is_prunable[ids].any():
-                self._targets.setdefault(ids.astype(int).tobytes(), {})[weight, ids.shape] = None
-        pieces = [np.frombuffer(key, int) for key in self._targets]
-        self._ids, self._lengths = np.concatenate(pieces), [len(each) for each in pieces]
+                targets.setdefault(ids.astype(int).tobytes(), {})[weight, ids.shape] = None
+        self._targets = [[(w.variable, shape) for w, shape in each] for each in targets.values()]
+        pieces = [np.frombuffer(key, int) for key in targets]
+        self._ids, self._ends = np.concatenate(pieces), np.cumsum(list(map(len, pieces))).tolist()
         # In a variable, so that choosing more channels never retraces the step.
         self.steps_left = tf.Variable(np.full(len(self._ids), _NEVER, np.float32), trainable=False)
 
@@ -57,11 +59,10 @@ class Fader:
 
     def step(self) -> None:
         """Takes one step of the fade. Call it after each update of the weights."""
-        steps_left = tf.maximum(self.steps_left - 1, 0)
+        steps_left = ops.maximum(self.steps_left - 1, 0)
         self.steps_left.assign(steps_left)
-        factors = tf.where(steps_left > self._steps, 1.0, steps_left / (steps_left + 1))
-        pieces = tf.split(factors, self._lengths)
-        for piece, targets in zip(pieces, self._targets.values(), strict=True):
-            for weight, shape in targets:
-                variable = weight.variable
-                variable.assign(variable * tf.cast(tf.reshape(piece, shape), variable.dtype))
+        factors = ops.where(steps_left > self._steps, 1.0, steps_left / (steps_left + 1))
+        for start, end, targets in zip([0, *self._ends], self._ends, self._targets, strict=False):
+            piece = factors[start:end]
+            for variable, shape in targets:
+                variable.assign(variable * ops.cast(ops.reshape(piece, shape), variable.dtype))

@@ -11,7 +11,7 @@ from morphtools import tpu_util
 from morphtools.keras_compat import libraries
 from morphtools.keras_compat.protocols import Model, Nest, Optimizer, Variable
 from morphtools.shrinking.cost_ramp import CostRamp
-from morphtools.shrinking.teacher import Teacher
+from morphtools.teaching.teacher import Teacher
 from morphtools.trainer import step_hooks
 from morphtools.trainer.loop import Extension, Logs
 
@@ -40,7 +40,7 @@ class Guidance(Extension):
         self, model: Model, ramp: CostRamp | None = None, teacher: Teacher | None = None
     ) -> None:
         self._model, self._ramp, self._teacher = model, ramp, teacher
-        self._saliency = ramp.saliency if ramp else None
+        self._saliency = ramp.meter if ramp else None
         self._watched = {id(v): v for v in self._saliency.watched} if self._saliency else {}
         trainable = {id(libraries.unwrapped(each)) for each in model.trainable_weights}
         self._frozen = [v for key, v in self._watched.items() if key not in trainable]
@@ -75,7 +75,7 @@ class Guidance(Extension):
             self._penalty_gradients(),
         )
         now.tape = tf.GradientTape(watch_accessed_variables=False) if self._frozen else None
-        return self._saliency.values() if self._saliency else []
+        return list(map(tf.convert_to_tensor, self._saliency.watched)) if self._saliency else []
 
     def step(self, model: Model, batch: Nest) -> Nest:
         values, tape = self._begin(), self._now.tape

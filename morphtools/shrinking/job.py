@@ -8,11 +8,11 @@ from collections.abc import Callable
 from morphtools.cutting.cut import Cut
 from morphtools.keras_compat.protocols import Model, WeightPairs
 from morphtools.report.result import Result
-from morphtools.shrinking import faithfulness, one_shot
-from morphtools.shrinking.imitation import Imitation
+from morphtools.shrinking import short_run
 from morphtools.shrinking.setup import Setup
 from morphtools.shrinking.state import ShrinkState
 from morphtools.surgery import optimizer_state
+from morphtools.teaching.imitation import Imitation
 from morphtools.trainer import learning_rate
 from morphtools.trainer.callbacks import Callbacks
 from morphtools.trainer.checkpoints import Checkpoints
@@ -36,13 +36,13 @@ class Job:
             state,
             checkpoints,
         )
-        settings, per_epoch = setup.settings, setup.feed.training.steps_per_epoch
+        settings, per_epoch = setup.settings, setup.feed.steps_per_epoch
         # An epoch before the cut is over the budget, so it cannot be the best one.
-        first_small_epoch = 0 if state.choices["refits"] else setup.steps_before_cut // per_epoch
-        lengths = settings.epochs, per_epoch, first_small_epoch
+        wide_steps = 0 if state.choices["refits"] else setup.findings.steps_before_cut
+        lengths = settings.epochs, per_epoch, wide_steps // per_epoch
         self._callbacks = callbacks = Callbacks(settings.fitting.callbacks, setup.model, *lengths)
         self.run = Run(
-            setup.feed, checkpoints, callbacks, progress, setup.ramp, settings.steps_per_call
+            setup.feed, checkpoints, callbacks, progress, setup.engine.ramp, settings.steps_per_call
         )
 
     def result(self, method: Method) -> Result:
@@ -55,10 +55,10 @@ class Job:
         found = None
         if isinstance(loop, Imitation):
             loop.restore_best(validation)
-        elif found := one_shot.if_better(setup, loop, state.metrics_before.get("loss")):
+        elif found := short_run.better_cut(setup, loop, state.metrics_before.get("loss")):
             (done, loop), state.cut = found, {"shift": found[0].result.output_shift}
-            one_shot.note(setup, done)
-            self.progress.say(one_shot.WON)
+            setup.engine.note(done)
+            self.progress.say(short_run.LOST)
         before, after = state.metrics_before, {} if validation is None else loop.figures(validation)
         if isinstance(loop, Imitation) and not loop.has_labels:
             before, after = {"distance": 0.0}, {"distance": after["loss"]}
@@ -84,7 +84,7 @@ class Job:
             evaluated_on=setup.evaluated_on,
         )
         restores = any(getattr(e, "restore_best_weights", 0) for e in setup.feed.fitting.callbacks)
-        result = faithfulness.appraised(setup, result, setup.imitates or restores or bool(found))
+        result = setup.engine.appraised(result, setup.imitates or restores or bool(found))
         for message in result.warnings:
             warnings.warn(message, stacklevel=4)
         return result
@@ -92,7 +92,7 @@ class Job:
     def twins(self, done: Cut) -> WeightPairs:
         """Pairs the given model's weights with those of the smaller one."""
         finals = {id(middle): final for middle, final in done.surgery.twins}
-        return [(a, finals[id(b)]) for a, b in self.setup.copying.twins if id(b) in finals]
+        return [(a, finals[id(b)]) for a, b in self.setup.engine.copying.twins if id(b) in finals]
 
     def compile(self, model: Model, twins: WeightPairs, make_loop: Callable[[], Loop]) -> None:
         """Gives a copy the run's optimizer, whose rate a new run may first have to probe for."""
@@ -102,7 +102,7 @@ class Job:
             optimizer_state.compile_afresh(model, setup.model, twins, trial)
             batches = setup.feed.training.preview()
             judged = setup.feed.validation if setup.imitates else batches
-            scale = setup.losses.scale if setup.losses else 0.0
+            scale = setup.findings.loss_scale
             choices["rate"] = rate = learning_rate.probe(make_loop(), batches, judged, scale)
             if rate is not None:
                 self.progress.say(f"A probe chose the learning rate {rate:.2g}.")

@@ -1,15 +1,16 @@
 """The copies of a model that `shrink` tries, trains and learns from."""
 
+from morphtools._util import devices
 from morphtools.channels.propagation import map_channels
 from morphtools.data import datasets, model_inputs
 from morphtools.errors import MorphtoolsError
 from morphtools.frontend import keras_adapter
 from morphtools.keras_compat import layer_kinds, libraries
 from morphtools.keras_compat.protocols import Model, Nest
-from morphtools.shrinking.teacher import Teacher
 from morphtools.surgery import optimizer_state, planning, surgery
 from morphtools.surgery.plan import Edit
 from morphtools.surgery.surgery import Surgery
+from morphtools.teaching.teacher import Teacher
 from morphtools.trainer import own_step
 
 _ANY_SIZE = 256
@@ -32,7 +33,7 @@ def must_imitate(model: Model, element: Nest) -> bool:
     # The penalties on weights are there without a call, and are nothing to learn from.
     twin = surgery.copy(model).model
     model_inputs.example_shapes(model, x, "train")
-    with model.distribute_strategy.scope():
+    with devices.strategy_of(model).scope():
         twin(x, training=True)
         count = len(twin.losses)
         libraries.of(model).forget_losses(twin)

@@ -1,18 +1,15 @@
 """Trains a model down to a budget."""
 
-import dataclasses
 import os
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 from morphtools._util import devices, files, folder_lock, tf_errors
-from morphtools.calibration.data_ranking import DataRanking
 from morphtools.data.fitting import Fitting
 from morphtools.errors import MorphtoolsError
-from morphtools.frontend import made_up_inputs
 from morphtools.keras_compat import libraries
 from morphtools.keras_compat.protocols import Model, Optimizer
-from morphtools.report import cpu_latency, page
+from morphtools.report import page
 from morphtools.report.result import Result
 from morphtools.selection.target import Budget, Target
 from morphtools.shrinking.cut_then_train import cut_then_train
@@ -24,7 +21,6 @@ from morphtools.shrinking.state import stored_timings
 from morphtools.trainer import weight_guard
 from morphtools.trainer.checkpoint_folder import CheckpointFolder
 from morphtools.trainer.checkpoints import Checkpoints
-from morphtools.trainer.loop import averaged
 from morphtools.trainer.progress import Progress
 from morphtools.trainer.workers import Workers, lost_worker_errors
 
@@ -150,7 +146,7 @@ def shrink(
     if resume and not checkpoint_dir:
         raise MorphtoolsError("resume=True needs the checkpoint_dir of the run to go on with.")
     saves, logs = (os.path.expanduser(each) if each else None for each in (checkpoint_dir, log_dir))
-    is_chief = Workers(getattr(model, "distribute_strategy", None)).is_chief
+    is_chief = Workers(devices.strategy_of(model)).is_chief
     resumes = "The same call goes on from the last checkpoint."
     advice = resumes if saves else "With checkpoint_dir, the same call would go on from there."
     with (
@@ -177,7 +173,7 @@ def carry_out(
     resume: bool = False,
 ) -> Result:
     """Runs a setup, or the rest of it. TensorBoard's file in `log_dir` has `tag` in its name."""
-    workers = Workers(setup.model.distribute_strategy)
+    workers = setup.workers
     origin = "" if folder is None else libraries.digest(setup.model)
     state = setup.new_state(origin, is_saved=folder is not None)
     checkpoints = Checkpoints(folder, state, workers)
@@ -185,10 +181,10 @@ def carry_out(
     log_dir = log_dir if workers.is_chief else None
     if log_dir is not None:
         files.check_writable(log_dir)
-    lengths = setup.settings.epochs, setup.feed.training.steps_per_epoch
+    lengths = setup.settings.epochs, setup.feed.steps_per_epoch
     progress = Progress(*lengths, verbose and workers.is_chief, log_dir, tag)
     with progress, tf_errors.data_errors(), weight_guard.unchanged(setup.model):
-        for frozen in setup.analysis.frozen:
+        for frozen in setup.findings.frozen:
             progress.say(f"Kept whole: {frozen}.")
         if resumes:
             progress.say(f"Resuming from step {state.step} of {setup.steps}.")
@@ -199,16 +195,4 @@ def carry_out(
 
 def write_report(folder: str, setup: Setup, result: Result) -> None:
     """Times both models, and writes the page."""
-    ramp, analysis = setup.ramp, setup.analysis
-    inputs = setup.batch[0] if setup.batch else made_up_inputs.noise(analysis.graph)
-    course = page.Course(
-        model_name=setup.model.name,
-        unit=analysis.unit,
-        costs=[(0, analysis.full_cost), *ramp.costs, (setup.steps, result.cost_after)],
-        score_name=result.score if result.score == DataRanking.name else ramp.ranking.name,
-        scores=ramp.ranks,
-        keep=ramp.keep,
-        latency=cpu_latency.cpu_latency([setup.model, result.model], inputs),
-    )
-    history = list(map(averaged, result.history))
-    page.write(folder, dataclasses.replace(result, history=history), course)
+    setup.engine.write_report(folder, result)

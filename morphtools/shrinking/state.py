@@ -8,7 +8,7 @@ import tensorflow as tf
 
 from morphtools._util import figures
 from morphtools.selection.analysis import keys_at_worst
-from morphtools.shrinking.cost_ramp import CostRamp
+from morphtools.shrinking.cost_ramp import Ramp
 from morphtools.trainer import loss_fingerprint
 from morphtools.trainer.checkpoint_folder import READ_ERRORS, STATE_KEY, CheckpointFolder
 from morphtools.trainer.checkpoints import RunState
@@ -50,9 +50,7 @@ class ShrinkState(RunState):
 
     version = 3
 
-    def __init__(
-        self, settings: dict[str, Any], origin: str, ramp: CostRamp, timings: Timings
-    ) -> None:
+    def __init__(self, settings: dict[str, Any], origin: str, ramp: Ramp, timings: Timings) -> None:
         super().__init__()
         self._settings, self.origin, self._ramp, self._timings = settings, origin, ramp, timings
         self.metrics_before: dict[str, float] = {}

@@ -19,9 +19,9 @@ class Strength:
     """Rises while the cost of the alive channels is above a ramp, and falls while it is below."""
 
     def __init__(self, analysis: WeightAnalysis) -> None:
-        self._term, self._full_cost = DenseTerm(analysis), analysis.full_cost
+        self.term, self._full_cost = DenseTerm(analysis).term, analysis.full_cost
         self._level, self._unit = _START, 1 / analysis.full_cost
-        self._variable = tf.Variable(self.value, dtype=tf.float32, trainable=False)
+        self.variable = tf.Variable(self.value, dtype=tf.float32, trainable=False)
 
     @property
     def value(self) -> float:
@@ -35,7 +35,7 @@ class Strength:
 
     def penalty(self) -> tf.Tensor:
         """Returns what to add to the loss."""
-        return self._variable * self._term.term()
+        return self.variable * self.term()
 
     def state(self) -> dict[str, float]:
         """Returns what a checkpoint needs."""
@@ -62,4 +62,4 @@ class Strength:
 
     def _set(self, level: float) -> None:
         self._level = level
-        self._variable.assign(self.value)
+        self.variable.assign(self.value)

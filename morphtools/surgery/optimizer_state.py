@@ -1,13 +1,13 @@
 """Compiles a rebuilt model as its original was, and carries optimizer state across a cut."""
 
 import collections
-import contextlib
 import re
 import warnings
 from typing import NamedTuple
 
 import numpy as np
 
+from morphtools._util import devices
 from morphtools.keras_compat import libraries
 from morphtools.keras_compat.protocols import Model, Optimizer, Variable, WeightPairs
 from morphtools.surgery.surgery import Surgery
@@ -36,8 +36,7 @@ def compile_afresh(
     arguments = internals.compile_arguments(model)
     assert arguments is not None
     optimizer = optimizer or original.optimizer
-    strategy = getattr(model, "distribute_strategy", None)  # JAX has none.
-    with contextlib.nullcontext() if strategy is None else strategy.scope():
+    with devices.strategy_of(model).scope():
         arguments["optimizer"] = optimizer and internals.fresh_optimizer(optimizer, twins)
         # A class's own `compile` may take other arguments. What it set has been copied.
         internals.LIBRARY.Model.compile(model, **arguments)

@@ -4,6 +4,7 @@ import math
 
 import tensorflow as tf
 
+from morphtools._util import devices
 from morphtools.data import client_batches
 from morphtools.errors import MorphtoolsError, check_amount
 from morphtools.keras_compat import libraries
@@ -81,7 +82,7 @@ def probe(
         judged = judged.take(_JUDGED_BATCHES).cache()
     with client_batches.beside(batches):
         batches = batches.skip(_JUDGED_BATCHES)
-    rest = client_batches.distributed(loop.model.distribute_strategy, batches)
+    rest = client_batches.distributed(devices.strategy_of(loop.model), batches)
     try:
         least = loop.evaluate(judged).get("loss", math.nan)
         harmful: list[float] = []

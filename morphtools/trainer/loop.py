@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from morphtools._util import devices
 from morphtools._util.figures import Figure, of_running
 from morphtools.data import datasets
 from morphtools.data.client_batches import distributed
@@ -35,6 +36,10 @@ class Extension:
         """Returns what of its own a step changes."""
         return {}
 
+    def constants(self) -> list[tf.Variable]:
+        """Returns what else a step reads, which a stateless one has to be given."""
+        return []
+
     def logs(self) -> Logs:
         """Returns what to add to an epoch's logs."""
         return {}
@@ -56,7 +61,7 @@ class Loop:
 
     def __init__(self, model: Model, element: Nest, extension: Extension | None = None) -> None:
         self.model, self.extension = model, extension or Extension()
-        self._strategy, self._internals = model.distribute_strategy, libraries.of(model)
+        self._strategy, self._internals = devices.strategy_of(model), libraries.of(model)
         self._has_own_step, self.optimizers = False, [model.optimizer]
         self._last: Mapping[str, Any] = {}
         with self._strategy.scope():
@@ -192,7 +197,7 @@ class Loop:
     ) -> Callable[[Nest], Mapping[str, tf.Tensor]]:
         def replica_step(batch: Nest) -> dict[str, tf.Tensor]:
             logs = step(batch)
-            flat = _flat(logs) if isinstance(logs, Mapping) else {}
+            flat = flat_logs(logs) if isinstance(logs, Mapping) else {}
             return {name: tf.cast(value, tf.float32) for name, value in flat.items()}
 
         def run_step(batch: Nest) -> dict[str, tf.Tensor]:
@@ -223,11 +228,11 @@ class Loop:
         return tf.while_loop(lambda taken, _: taken < count, step, start, parallel_iterations=1)[1]
 
 
-def _flat(logs: Mapping[str, Any]) -> dict[str, Any]:
+def flat_logs(logs: Mapping[str, Any]) -> dict[str, Any]:
     """Keras takes the entries of an inner dict for logs of their own."""
     flat: dict[str, Any] = {}
     for name, value in logs.items():
-        flat |= _flat(value) if isinstance(value, Mapping) else {name: value}
+        flat |= flat_logs(value) if isinstance(value, Mapping) else {name: value}
     return flat
 
 

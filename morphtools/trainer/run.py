@@ -82,10 +82,10 @@ class Run:
     def advance(self, loop: Loop, until: int, schedule: Schedule) -> bool:
         """Takes the steps of one call from the host, and returns whether they end an epoch."""
         state, status, callbacks = self.state, self._status, self._callbacks
-        epoch, batch = divmod(state.step, self._feed.training.steps_per_epoch)
+        epoch, batch = divmod(state.step, self._feed.steps_per_epoch)
         if not self._is_in_epoch:
             callbacks.all.on_epoch_begin(epoch)
-        left_in_epoch = self._feed.training.steps_per_epoch - batch
+        left_in_epoch = self._feed.steps_per_epoch - batch
         most = 1 if callbacks.watch_batches else self._steps_per_call
         count = int(min(most, left_in_epoch, until - state.step, schedule(state.step)))
         if callbacks.watch_batches:

@@ -45,7 +45,7 @@ def batched(*arrays):
 
 def check(model, train, validation=None):
     feed = feeding.read(model, train, validation, 16, None)
-    feed.check_values(model)
+    feeding.check_values(feed, model)
     return feed
 
 

@@ -26,12 +26,16 @@ np.testing.assert_array_equal(logits.argmax(-1)[:, 2:-1], written[:, 3:])
 
 small.save("small.keras")
 np.testing.assert_allclose(mt.load("small.keras").predict_on_batch(whole), logits, atol=1e-5)
+
+result = mt.shrink(model, (text, np.roll(ids, -1, 1)), 0.7, 2, verbose=False)
+assert type(result.model) is type(model) and result.model.count_params() < model.count_params()
+assert result.history[1]["loss"] < result.history[0]["loss"]
 print(keras.backend.backend())
 """
 
 
 class JaxTest(absltest.TestCase):
-    def test_it_is_pruned_generates_saves_and_loads(self):
+    def test_it_is_pruned_generates_saves_loads_and_shrinks(self):
         settings = {"KERAS_BACKEND": "jax", "JAX_PLATFORMS": "cpu", "TPU_SKIP_MDS_QUERY": "1"}
         done = python("-c", SCRIPT, cwd=self.create_tempdir(), **settings)
         self.assertEqual((done.returncode, done.stdout.split()[-1:]), (0, ["jax"]), done.stderr)

@@ -71,9 +71,9 @@ class ChildTest(absltest.TestCase):
         done = python(*line, cwd=folder, KERAS_BACKEND="jax")
         self.assertEqual(done.returncode, 0, done.stderr)
         self.assertLessEqual(flops(mt.load(os.path.join(folder, "small.keras"))), flops(model) / 2)
-        done = python("-m", "morphtools", "shrink", "run.yaml", cwd=folder, KERAS_BACKEND="jax")
+        done = python("-m", "morphtools", "tpu", "selftest", cwd=folder, KERAS_BACKEND="jax")
         self.assertEqual(done.returncode, 2)
-        self.assertIn("trains on TensorFlow", done.stderr)
+        self.assertIn("TensorFlow's way to a TPU", done.stderr)
 
 
 if __name__ == "__main__":

@@ -1,5 +1,7 @@
 """Models and data for the tests under JAX. The child imports this too."""
 
+import functools
+
 import keras
 import numpy as np
 from keras import layers
@@ -18,6 +20,17 @@ def classifier(**options):
     model = keras.Model(given, layers.Dense(4, "softmax", name="out")(x))
     model.compile(keras.optimizers.Adam(0.02), "sparse_categorical_crossentropy", metrics=["acc"])
     return model
+
+
+@functools.cache
+def trained():
+    model = classifier()
+    model.fit(X, Y, epochs=25, verbose=0)
+    return model
+
+
+def data():
+    return (X[:400], Y[:400]), (X[400:], Y[400:])
 
 
 def flops(model):

@@ -1,10 +1,9 @@
-"""The entry points whose work the child does, and `shrink`."""
+"""The entry points whose work the child does."""
 
 from tests.on_jax import backend  # noqa: F401
 
 # isort: split
 import contextlib
-import functools
 import io
 import os
 import pathlib
@@ -19,48 +18,12 @@ from keras import layers
 
 import morphtools as mt
 from morphtools.on_jax import child
-from tests import catalogue, converting, kit
-from tests.on_jax.models import X, Y, classifier, flops
-
-# Their classes call TensorFlow, and so cannot be built here.
-OF_TENSORFLOW = (
-    *("classes_within_classes", "subclassed", "transformer_class", "graph_with_a_spatial_gate"),
-    *("spectral_norm_experts_and_dot_product", "packed_heads_and_a_hidden_norm"),
-)
-WHOLE = [name for name in catalogue.MODELS if name not in OF_TENSORFLOW]
-SAMPLE = ["two_inputs_two_outputs", "shared_and_nested", "own_code"]
-
-
-@functools.cache
-def trained():
-    model = classifier()
-    model.fit(X, Y, epochs=25, verbose=0)
-    return model
+from tests import converting
+from tests.on_jax.models import X, Y, classifier, flops, trained
 
 
 def ending_in(*stack):
     return keras.Sequential([keras.Input((8,)), layers.Dense(16), *stack, layers.Dense(2)])
-
-
-class CatalogueTest(parameterized.TestCase):
-    @parameterized.parameters(WHOLE if os.environ.get("MORPHTOOLS_WHOLE_CATALOGUE") else SAMPLE)
-    def test_dead_channels_go_and_outputs_stay(self, name):
-        model = catalogue.build(name)
-        for layer in kit.norms(model):
-            kit.kill(layer, list(range(1, layer.gamma.shape[0], 3)))
-        x, before = kit.inputs_for(model), model.get_weights()
-        result = mt.prune(model)
-        np.testing.assert_equal(model.get_weights(), before)
-        self.assertLess(result.model.count_params(), model.count_params())
-        result.model.save(path := os.path.join(self.create_tempdir(), "small.keras"))
-        own = {type(each).__name__: type(each) for each in kit.all_layers(model)}
-        own |= {type(each).__name__: type(each) for each in model.layers}
-        expected, found = (
-            keras.tree.flatten(each.predict_on_batch(x))
-            for each in (model, mt.load(path, custom_objects=own))
-        )
-        for pair in zip(found, expected, strict=True):
-            np.testing.assert_allclose(*pair, rtol=1e-4, atol=1e-4)
 
 
 class PruneTest(parameterized.TestCase):
@@ -154,6 +117,15 @@ class PruneTest(parameterized.TestCase):
         for found in (outputs(X), child.current().call(outputs, X)):
             np.testing.assert_allclose(found, small(X), atol=1e-5)
 
+    def test_a_quantized_file_of_at_most_so_many_bytes(self):
+        keras.utils.set_random_seed(0)
+        model = ending_in(layers.Dense(128, "relu"), layers.Dense(128, "relu"))
+        result = mt.prune(model, "15kB", "bytes", data=X, quantize="int8", verbose=False)
+        result.export(path := pathlib.Path(self.create_tempdir(), "small.tflite"))
+        self.assertBetween(path.stat().st_size, 13_500, 15_000)
+        found = converting.outputs(path.read_bytes(), X[:64])
+        self.assertGreater(np.corrcoef(np.ravel(found), np.ravel(model(X[:64])))[0, 1], 0.95)
+
     def test_profile_explain_warnings_and_errors(self):
         model = trained()
         self.assertEqual(2 * mt.profile(model).macs, flops(model))
@@ -207,42 +179,6 @@ class PruneTest(parameterized.TestCase):
         for refused in (mt.restore, mt.cloud.connect):
             with self.assertRaisesRegex(mt.MorphtoolsError, "not work under the JAX backend"):
                 refused()
-
-
-class ShrinkTest(parameterized.TestCase):
-    def test_it_trains_on_the_users_devices(self):
-        self.addCleanup(keras.distribution.set_distribution, None)
-        keras.distribution.set_distribution(keras.distribution.DataParallel())
-        model = classifier()
-        before = model.get_weights()
-        result = mt.shrink(model, (X[:-1], Y[:-1]), 0.3, 6, validation_split=0.25, verbose=False)
-        np.testing.assert_equal(model.get_weights(), before)
-        small = result.model
-        self.assertLen(small.weights[0].value.devices(), 2)
-        self.assertLessEqual(flops(small), 0.3 * flops(model))
-        right = np.argmax(small(X[383:-1]), 1) == Y[383:-1]
-        self.assertAlmostEqual(result.metrics_after["acc"], right.mean(), 5)
-        self.assertGreater(right.mean(), 0.85)
-        self.assertAlmostEqual(result.history[-1]["val_acc"], right.mean(), 5)
-        self.assertEqual(result.caveat, "")
-
-    def test_a_run_that_does_harm_gives_the_cut(self):
-        train = ((X[i : i + 64], 3 - Y[i : i + 64]) for _ in range(9) for i in range(0, 384, 64))
-        options = {"steps_per_epoch": 6, "learning_rate": 0.1, "verbose": False}
-        result = mt.shrink(trained(), train, 0.5, 3, (X[400:], Y[400:]), **options)
-        self.assertLess(result.history[-1]["val_acc"], 0.5)
-        self.assertGreater(np.mean(np.argmax(result.model(X), 1) == Y), 0.9)
-        self.assertIn("had a say", result.caveat)
-
-    @parameterized.parameters(
-        ({"method": "saliency"}, "method='saliency' under the JAX backend"),
-        ({"checkpoint_dir": "run"}, "checkpoint_dir='run' under the JAX backend"),
-        ({"train": X}, "needs labels"),
-        ({"train": iter([(X, Y)])}, "Pass steps_per_epoch"),
-    )
-    def test_refusals(self, options, message):
-        with self.assertRaisesRegex(mt.MorphtoolsError, message):
-            mt.shrink(trained(), **{"train": (X, Y), "budget": 0.5} | options)
 
 
 if __name__ == "__main__":

@@ -16,7 +16,7 @@ import morphtools as mt
 from morphtools.data import feed as feeding
 from morphtools.data import mixing
 from morphtools.data.fitting import Fitting
-from morphtools.shrinking import teacher
+from morphtools.teaching import teacher
 from tests.shrinking import steps
 from tests.shrinking.fit_test import Batches, X, Y, trained
 from tests.shrinking.shrink_test import shrink

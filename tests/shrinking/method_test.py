@@ -7,7 +7,7 @@ from absl.testing import parameterized
 from keras import layers
 
 import morphtools as mt
-from morphtools.shrinking.teacher import Teacher
+from morphtools.teaching.teacher import Teacher
 from tests import devices, kit
 from tests.shrinking import steps
 from tests.shrinking.shrink_test import X, Y, perceptron, shrink

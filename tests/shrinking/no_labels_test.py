@@ -10,7 +10,7 @@ from absl.testing import parameterized
 import morphtools as mt
 from morphtools.cutting import factored
 from morphtools.data import datasets, held_out
-from morphtools.shrinking.imitation import Imitation
+from morphtools.teaching.imitation import Imitation
 from morphtools.trainer.run import Run
 from tests import catalogue, devices, kit
 from tests.blobs import noise

@@ -6,14 +6,15 @@ from collections.abc import Mapping, Sequence
 import keras
 import numpy as np
 import tensorflow as tf
+from keras import ops
 
 from morphtools.data.datasets import Batch
 from morphtools.keras_compat import libraries
 from morphtools.keras_compat.protocols import Model, Nest
 from morphtools.outputs import kinds
-from morphtools.outputs.distances import batch_mean, for_teaching
+from morphtools.outputs.distances import Tensor, batch_mean, for_teaching
 from morphtools.outputs.kinds import Kind
-from morphtools.shrinking.skill import LEAST_SKILL
+from morphtools.teaching.skill import LEAST_SKILL
 from morphtools.trainer.workers import Workers
 
 # How much a faultless teacher counts, against 1 for the labels.
@@ -31,12 +32,13 @@ class Teacher:
         loss_gap_ema: A running mean of the student's loss minus the teacher's.
     """
 
-    _model: Model
+    model: Model
     _kinds: Sequence[Kind]
     scales: Mapping[int, float]
     _weight: float
     _pause_when_student_wins: bool
     loss_gap_ema: tf.Variable
+    _replicas: int
 
     @classmethod
     def of(cls, model: Model, batches: Sequence[Batch], pause_when_student_wins: bool) -> "Teacher":
@@ -68,36 +70,41 @@ class Teacher:
         if scales:
             with strategy.scope():
                 libraries.of(model).build_training_state(model, batches[0])
-        return cls(model, found, scales, _WEIGHT * skill**2, pause_when_student_wins, gap)
+        weight, replicas = _WEIGHT * skill**2, strategy.num_replicas_in_sync
+        return cls(model, found, scales, weight, pause_when_student_wins, gap, replicas)
 
     @property
     def knows_something(self) -> bool:
         """Whether it does clearly better than a constant predictor."""
         return bool(self.scales)
 
-    def answer(self, x: Nest, y: Nest, sample_weight: Nest) -> tuple[list[tf.Tensor], tf.Tensor]:
+    def answer(self, x: Nest, y: Nest, sample_weight: Nest) -> tuple[list[Tensor], Tensor]:
         """Returns the teacher's outputs and its loss."""
-        outputs = self._model(x, training=False)
+        outputs = self.model(x, training=False)
+        taught = list(map(ops.stop_gradient, keras.tree.flatten(outputs)))
+        return taught, self.loss(x, y, outputs, sample_weight)
+
+    def loss(self, x: Nest, y: Nest, outputs: Nest, sample_weight: Nest) -> Tensor:
+        """Returns the loss that the teacher would have with these outputs."""
         data = x, y, outputs, sample_weight
-        loss = libraries.of(self._model).compute_loss(self._model, *data, training=False)
-        return list(map(tf.stop_gradient, keras.tree.flatten(outputs))), tf.cast(loss, tf.float32)
+        loss = libraries.of(self.model).compute_loss(self.model, *data, training=False)
+        return ops.cast(loss, "float32")
 
     def mix(
-        self, loss: tf.Tensor, predictions: Nest, taught: Sequence[tf.Tensor], weight: Nest = None
-    ) -> tf.Tensor:
+        self, loss: Tensor, predictions: Nest, taught: Sequence[Tensor], weight: Nest = None
+    ) -> Tensor:
         """Returns what one replica minimizes, given its part of the student's loss."""
-        own, weights = keras.tree.flatten(predictions), _weights(self._model, weight, predictions)
+        own, weights = keras.tree.flatten(predictions), _weights(self.model, weight, predictions)
         distances = [
             scale * for_teaching(self._kinds[index], own[index], taught[index], weights[index])
             for index, scale in self.scales.items()
         ]
-        total = tf.nn.scale_regularization_loss(tf.add_n(distances))
-        share = self._weight
+        total, share = sum(distances) / self._replicas, self._weight
         if self._pause_when_student_wins:
-            share = tf.where(self.loss_gap_ema >= 0, share, 0.0)
-        return tf.cast((tf.cast(loss, tf.float32) + share * total) / (1 + share), loss.dtype)
+            share = share * ops.cast(self.loss_gap_ema >= 0, "float32")
+        return ops.cast((ops.cast(loss, "float32") + share * total) / (1 + share), loss.dtype)
 
-    def update(self, loss_gap: tf.Tensor) -> None:
+    def update(self, loss_gap: Tensor) -> None:
         """Takes in one step's gap, summed over the replicas."""
         self.loss_gap_ema.assign(self.loss_gap_ema + (loss_gap - self.loss_gap_ema) / _EMA_STEPS)
 

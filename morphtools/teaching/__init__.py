@@ -1,0 +1,1 @@
+"""Lets the given model teach its smaller copy, with labels or without."""
