@@ -1,6 +1,7 @@
 """Makes a cut in which layers may be factored, and keeps it only if it beats channels alone."""
 
 import dataclasses
+import gc
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
@@ -75,6 +76,8 @@ def to_budget(
     built, harm, plain_harm = found
     done = _carry_out(Choice(analysis, built.keep, limits), built, subject)
     is_cheap = not is_costly(analysis, sum(each.size for each in subject.calibration.batches))
+    if not is_cheap:
+        gc.collect()  # The model that was refitted is as large as the given one.
     if not can_do_without or (not is_cheap and harm < _SURE * plain_harm):
         return done
     try:
