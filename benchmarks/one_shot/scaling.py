@@ -39,17 +39,17 @@ def main() -> None:
     x = np.random.default_rng(0).normal(size=(640, *_IMAGE)).astype("float32")
     shallow, usual, deep = map(net, (3, 30, 300))
 
-    def call(model: Any, examples: int = 0) -> Any:
+    def call(model: Any, examples: int = 0, factor: bool = True) -> Any:
         data = x[:examples] if examples else None
-        return functools.partial(mt.prune, model, 0.5, data=data, verbose=False)
+        return functools.partial(mt.prune, model, 0.5, data=data, factor=factor, verbose=False)
 
     medians = functools.partial(timing.medians, clock=time.process_time)
-    none, few, base, more = medians(
-        call(usual), call(shallow, 64), call(usual, 64), call(usual, 640)
-    )
+    calls = call(usual), call(shallow, 64), call(usual, 64), call(usual, 640)
+    none, few, base, more, plain = medians(*calls, call(usual, 64, factor=False), rounds=3)
     again, deeper = medians(call(usual, 64), call(deep, 64), rounds=1)
     for title, (first, second) in {
         "30 blocks from 64 examples, against no data": (base, none),
+        "The same with channels alone": (plain, none),
         "30 blocks against 3": (base, few),
         "300 blocks against 30": (deeper, again),
         "640 examples against 64": (more, base),

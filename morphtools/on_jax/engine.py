@@ -22,7 +22,6 @@ from morphtools.shrinking import model_copies
 from morphtools.shrinking.engine import Engine, Kinds
 from morphtools.shrinking.settings import Settings
 from morphtools.shrinking.state import Timings
-from morphtools.shrinking.study import Study
 from morphtools.teaching.imitation import Lesson
 
 # What a study reads of a feed, besides its methods.
@@ -89,7 +88,7 @@ class RemoteRamp:
 
 @dataclasses.dataclass(frozen=True)
 class JaxEngine(Engine):
-    """Its `study` is in the child, which reads the feed through `lent`."""
+    """The study is in the child, which reads the feed through `lent`."""
 
     ramp: RemoteRamp
     lent: streams.Lent
@@ -136,8 +135,7 @@ class JaxEngine(Engine):
             libraries.of(model).build_training_state(models[1], feed.batch)
         *in_step, teacher = counterparts.unpacked(begun.in_step, models)
         ramp = RemoteRamp(kept, copying.model, begun, in_step)
-        study = cast(Study, None)
-        return cls(feed, copying, ramp, teacher, ramp.timings, begun.findings, study, lent)
+        return cls(feed, copying, ramp, teacher, ramp.timings, begun.findings, lent)
 
     def identity(self) -> dict[str, Any]:
         return self.ramp.ask(engine_tasks.call, "identity")

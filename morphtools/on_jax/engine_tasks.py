@@ -13,10 +13,10 @@ from morphtools.on_jax import counterparts, program, tasks
 from morphtools.on_jax.server import KEPT
 from morphtools.on_jax.tasks import Home, Made, Summary
 from morphtools.shrinking import study
-from morphtools.shrinking.engine import Engine
 from morphtools.shrinking.settings import Settings
 from morphtools.shrinking.state import Timings
 from morphtools.shrinking.step_trials import OwnStep
+from morphtools.shrinking.tf_engine import TfEngine
 from morphtools.surgery import obstacles
 from morphtools.trainer.own_step import Rehearsal
 
@@ -67,7 +67,7 @@ def begin(
     own = _step_of_jax(model) if has_step else None
     found = study.carry_out(model, feed, settings, imitates, own, timings, verbose)
     copy, strength, teacher = found.copying.model, found.ramp.strength, found.teacher
-    KEPT[key] = Home(copy, engine := Engine.on(found))
+    KEPT[key] = Home(copy, engine := TfEngine.on(found))
     models = [copy, teacher.model] if teacher else [copy]
     return Begun(
         Made([found.copying.plan], copy.get_weights()),
@@ -120,12 +120,12 @@ def _step_of_jax(model: Model) -> OwnStep:
     return OwnStep(model, Rehearsal(optimizers=[model.optimizer], trained=trained))
 
 
-def _in_step(engine: Engine) -> tuple[Any, Any, Any]:
+def _in_step(engine: TfEngine) -> tuple[Any, Any, Any]:
     ramp = engine.study.ramp
     return ramp.fader, ramp.meter, ramp.strength and ramp.strength.variable
 
 
-def _standing(engine: Engine) -> Standing:
+def _standing(engine: TfEngine) -> Standing:
     ramp, values = engine.ramp, [each.numpy() for each in steered(*_in_step(engine))]
     return Standing(
         ramp.logs(), ramp.targets(), ramp.status(), ramp.state(), engine.timings, values

@@ -29,7 +29,7 @@ from morphtools.trainer.workers import Workers
 
 _BATCH_SIZE, _BATCH_WITHOUT_LABELS = 64, 16
 _ENGINES = {
-    "tensorflow": "morphtools.shrinking.engine:Engine",
+    "tensorflow": "morphtools.shrinking.tf_engine:TfEngine",
     "jax": "morphtools.on_jax.engine:JaxEngine",
 }
 

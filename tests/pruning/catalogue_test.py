@@ -49,7 +49,10 @@ class CatalogueTest(parameterized.TestCase, tf.test.TestCase):
         # The errors are heavy-tailed, so a few examples could hide a gain of some percent.
         before, fresh = snapshot(model), kit.inputs_for(model, 1024, seed=1)
         data = kit.inputs_for(model, 128)
-        result = mt.prune(model, 0.8, data=data, validation_data=fresh, verbose=False)
+        pruner = mt.Pruner(model, data=data, validation_data=fresh, verbose=False)
+        result = pruner.prune(0.8)
+        if result.structure.ranks:  # Otherwise it is the cut of channels alone.
+            self.check_no_worse(result.fidelity, pruner.prune(0.8, factor=False).fidelity)
         plain = mt.prune(model, structure=result.structure)
         self.assertEqual(snapshot(model), before)
         self.assertEqual(result.cost_after, kit.count_flops(result.model))
@@ -63,6 +66,13 @@ class CatalogueTest(parameterized.TestCase, tf.test.TestCase):
                 [np.vstack([kit.infer(m, x) for x in batches])] for m in (model, result.model)
             ]
         self.check_figures(result.fidelity, *outputs[:2])
+
+    def check_no_worse(self, fidelity, other):
+        for key, figure in fidelity.items():
+            if key.endswith("kl"):
+                self.assertLessEqual(figure.interval[0], other[key], key)
+            else:
+                self.assertGreaterEqual(figure.interval[1], other[key], key)
 
     def check_figures(self, fidelity, old, new):
         self.assertNotEmpty(fidelity)
