@@ -48,26 +48,12 @@ def read(
     fitting = fitting or Fitting()
     arguments = {TRAIN: train} | ({} if validation is None else {VALIDATION: validation})
     given = {
-        name: with_fitting_labels(model, source_for(model, data, name), name)
+        name: with_fitting_labels(model, _source_for(model, data, name), name)
         for name, data in arguments.items()
     }
-    feed = Feed(model, with_options(given, fitting), steps_per_epoch, fitting)
+    feed = Feed(model, _with_options(given, fitting), steps_per_epoch, fitting)
     feed.open(batch_size)
     return feed
-
-
-def with_options(given: dict[str, Any], fitting: Fitting) -> dict[str, Any]:
-    """Applies `sample_weight` and `validation_split` to the sources of the two arguments."""
-    if fitting.sample_weight is not None:
-        given[TRAIN] = _with_weights(_arrays(given[TRAIN], "sample_weight"), fitting.sample_weight)
-    if VALIDATION not in given and fitting.validation_split:
-        return _split(_arrays(given[TRAIN], "validation_split"), fitting.validation_split)
-    return given
-
-
-def source_for(model: Model, given: object, argument: str) -> DataSource:
-    """Reads one argument as `fit` would."""
-    return sources.read(given, argument, len(getattr(model, "inputs", None) or "x"))
 
 
 def with_fitting_labels(model: Model, source: DataSource, argument: str) -> DataSource:
@@ -254,6 +240,20 @@ def check_values(feed: Feed, model: Model) -> None:
         with tf_errors.data_errors():
             checks = value_checks.ValueChecks(model, feed.first[argument][0], argument)
             checks.check_batches(feed.to_check(argument))
+
+
+def _with_options(given: dict[str, Any], fitting: Fitting) -> dict[str, Any]:
+    """Applies `sample_weight` and `validation_split` to the sources of the two arguments."""
+    if fitting.sample_weight is not None:
+        given[TRAIN] = _with_weights(_arrays(given[TRAIN], "sample_weight"), fitting.sample_weight)
+    if VALIDATION not in given and fitting.validation_split:
+        return _split(_arrays(given[TRAIN], "validation_split"), fitting.validation_split)
+    return given
+
+
+def _source_for(model: Model, given: object, argument: str) -> DataSource:
+    """Reads one argument as `fit` would."""
+    return sources.read(given, argument, len(getattr(model, "inputs", None) or "x"))
 
 
 def _is_stateful(model: Model) -> bool:

@@ -6,7 +6,6 @@ short run ruins the predictions of a model whose weights are fine.
 
 import contextlib
 from collections.abc import Iterator
-from typing import Any
 
 import numpy as np
 
@@ -68,8 +67,8 @@ def statistics_of(model: Model) -> list[Variable]:
     ]
 
 
-def measure(loop: Any, weights: list[Variable], batches: Iterator[Nest], count: int) -> None:
-    """Averages them over `count` batches. `loop` has `forward_step` and `average_replicas`."""
+def measure(loop: Loop, weights: list[Variable], batches: Iterator[Nest], count: int) -> None:
+    """Averages them over `count` batches."""
     trained = [weight.numpy() for weight in weights]
     loop.forward_step(next(batches))
     # Frozen layers, and those that are called in inference mode, keep what they have.
